@@ -1,0 +1,1 @@
+"""The language that rules, expansions and lowerings are written in."""

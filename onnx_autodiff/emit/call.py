@@ -1,0 +1,54 @@
+"""A node, as rules, expansions and lowerings see it."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Container
+
+import onnx_ir as ir
+
+from onnx_autodiff.emit.tensor import Tensor
+from onnx_autodiff.graph.attributes import Attributes
+from onnx_autodiff.shapes.facts import facts_of, set_facts
+from onnx_autodiff.shapes.infer import infer_node
+
+
+class Call(Attributes):
+    """The inputs, outputs and attributes of one node."""
+
+    def __init__(self, node: ir.Node, model: ir.Model, active: Container[ir.Value] = ()) -> None:
+        super().__init__(node, model.opset_imports)
+        self._model, self._active = model, active
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """The inputs that are present. Use `optional` for one that may be left out."""
+        return tuple(Tensor(value) for value in self.node.inputs if value is not None)
+
+    def optional(self, index: builtins.int) -> Tensor | None:
+        value = self.node.inputs[index] if index < len(self.node.inputs) else None
+        return None if value is None else Tensor(value)
+
+    @property
+    def output(self) -> Tensor:
+        return Tensor(self.node.outputs[0])
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return tuple(map(Tensor, self.node.outputs))
+
+    def extra_output(self, index: builtins.int) -> Tensor:
+        """An optional output, such as a mask, which the node is made to produce if it did not."""
+        if index >= len(self.node.outputs):
+            known = [facts_of(value) for value in self.node.outputs]
+            self.node.resize_outputs(index + 1)
+            infer_node(self.node, self._model)
+            for value, facts in zip(self.node.outputs, known):
+                set_facts(value, facts)
+        for position, value in enumerate(self.node.outputs[: index + 1]):
+            value.name = value.name or f"{self.node.name}/output_{position}"
+        return Tensor(self.node.outputs[index])
+
+    def wants(self, index: builtins.int) -> bool:
+        """Whether the gradient of this input is needed. A rule may return None for one that is not."""
+        return index < len(self.node.inputs) and self.node.inputs[index] in self._active

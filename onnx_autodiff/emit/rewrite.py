@@ -1,0 +1,43 @@
+"""Replacing nodes by others that compute the same values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+import onnx_ir as ir
+
+from onnx_autodiff.emit.builder import Builder
+from onnx_autodiff.emit.call import Call
+from onnx_autodiff.emit.tensor import Tensor
+from onnx_autodiff.graph.edit import erase, graph_of, orphan
+from onnx_autodiff.graph.names import ORIGIN, origin_of
+from onnx_autodiff.graph.scopes import is_used
+
+# The value of each output, with None for one that nothing reads. None in place of them all keeps the node.
+Replacement = Tensor | Sequence[Tensor | None] | None
+
+
+def rewrite(model: ir.Model, nodes: Iterable[ir.Node], stage: str, replacement: Callable[[Call], Replacement]) -> None:
+    """Replace `nodes`, which are in the order of their graphs. Their outputs stay the same values."""
+    builders: dict[ir.Graph, Builder] = {}
+    for node in nodes:
+        graph = graph_of(node)
+        builder = builders.get(graph) or builders.setdefault(graph, Builder(model, graph))
+        builder.cursor = node
+        builder.work_for(node, stage)
+        with builder.active():
+            results = replacement(Call(node, model))
+        if results is not None:
+            _replace(node, [results] if isinstance(results, Tensor) else results, builder)
+
+
+def _replace(node: ir.Node, results: Sequence[Tensor | None], builder: Builder) -> None:
+    for index, value in enumerate(node.outputs):
+        result = results[index] if index < len(results) else None
+        assert result is not None or not is_used(value), f"the replacement of {node.name} lacks output {index}"
+        if result is not None and value.name:
+            metadata = {**node.metadata_props, ORIGIN: origin_of(node)}
+            link = ir.Node("", "Identity", [result.value], outputs=[orphan(value)], name=node.name)
+            link.metadata_props.update(metadata)
+            builder.place([link])
+    erase(node)

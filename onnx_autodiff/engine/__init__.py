@@ -1,0 +1,1 @@
+"""Reverse mode over graphs. What each operator means comes from the rule table."""

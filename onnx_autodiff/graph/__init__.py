@@ -1,0 +1,1 @@
+"""Models as data: reading, writing, walking and editing them."""

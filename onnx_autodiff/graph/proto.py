@@ -1,0 +1,109 @@
+"""Between `onnx.ModelProto` and `onnx_ir.Model`, keeping the parts that onnx-ir drops or rejects."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import numpy_helper
+
+from onnx_autodiff.errors import FileError
+from onnx_autodiff.graph.schemas import PRIVATE_DOMAIN
+from onnx_autodiff.graph.scopes import all_graphs
+
+MAX_SPARSE_ELEMENTS = 1 << 27
+
+
+def from_proto(proto: onnx.ModelProto) -> ir.Model:
+    """Convert `proto`, which is changed and then belongs to the result."""
+    _merge_opset_imports(proto)
+    room = MAX_SPARSE_ELEMENTS
+    for body in _bodies(proto):
+        room = _densify(body, room)
+    for declared in _declared_types(proto):
+        if _holds_a_map(declared):
+            # onnx-ir has no map type, so the type travels as an opaque one that spells it out.
+            spelled = declared.SerializeToString().hex()
+            declared.opaque_type.domain, declared.opaque_type.name = PRIVATE_DOMAIN, spelled
+    try:
+        return ir.serde.deserialize_model(proto)
+    except ir.serde.SerdeError as error:
+        raise FileError(f"the model is malformed: {_root_cause(error)}. Export it again.") from error
+
+
+def to_proto(model: ir.Model) -> onnx.ModelProto:
+    proto = ir.serde.serialize_model(model)
+    if any(isinstance(v.type, ir.OpaqueType) for graph in all_graphs(model) for v in (*graph.inputs, *graph.outputs)):
+        for declared in _declared_types(proto):
+            if declared.opaque_type.domain == PRIVATE_DOMAIN:
+                declared.ParseFromString(bytes.fromhex(declared.opaque_type.name))
+    return proto
+
+
+def _merge_opset_imports(proto: onnx.ModelProto) -> None:
+    """Some converters import a domain twice, or under both of its names. onnxruntime takes the last."""
+    for imports in (proto.opset_import, *(function.opset_import for function in proto.functions)):
+        for entry in imports:
+            if entry.domain == "ai.onnx":
+                entry.domain = ""
+
+
+def _bodies(proto: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
+    pending: list[onnx.GraphProto | onnx.FunctionProto] = [proto.graph, *proto.functions]
+    while pending:
+        body = pending.pop()
+        yield body
+        pending += [a.g for node in body.node for a in node.attribute if a.HasField("g")]
+
+
+def _declared_types(proto: onnx.ModelProto) -> Iterator[onnx.TypeProto]:
+    for body in _bodies(proto):
+        interface = (*body.input, *body.output) if isinstance(body, onnx.GraphProto) else ()
+        yield from (info.type for info in (*interface, *body.value_info))
+
+
+def _holds_a_map(declared: onnx.TypeProto) -> bool:
+    if declared.HasField("sequence_type"):
+        return _holds_a_map(declared.sequence_type.elem_type)
+    return declared.HasField("map_type")
+
+
+def _densify(body: onnx.GraphProto | onnx.FunctionProto, room: int) -> int:
+    """Replace sparse tensors by dense ones of at most `room` elements in all, and return the room left."""
+    attributes = [a for node in body.node if node.op_type == "Constant" for a in node.attribute]
+    constants = [attribute for attribute in attributes if attribute.HasField("sparse_tensor")]
+    initializers = list(body.sparse_initializer) if isinstance(body, onnx.GraphProto) else []
+    room -= sum(abs(math.prod(sparse.dims)) for sparse in (*initializers, *(a.sparse_tensor for a in constants)))
+    if room < 0:
+        raise FileError(
+            f"the model's sparse tensors stand for more than {MAX_SPARSE_ELEMENTS:,} elements. "
+            "Store them as dense initializers."
+        )
+    for attribute in constants:
+        attribute.CopyFrom(onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor)))
+    if isinstance(body, onnx.GraphProto):
+        body.initializer.extend(map(_dense, initializers))
+        body.ClearField("sparse_initializer")
+    return room
+
+
+def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
+    name = sparse.values.name
+    if sparse.values.external_data or sparse.indices.external_data:
+        raise FileError(f"sparse tensor '{name}' keeps its data in another file. Store it as a dense initializer.")
+    try:
+        values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
+        dense = np.zeros(tuple(sparse.dims), values.dtype)
+        dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
+    except (ValueError, TypeError, IndexError, KeyError) as error:
+        raise FileError(f"sparse tensor '{name}' is malformed: {error}. Export the model again.") from error
+    return numpy_helper.from_array(dense, name)
+
+
+def _root_cause(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return str(error).splitlines()[0][:200].rstrip(".") if str(error) else type(error).__name__

@@ -1,0 +1,29 @@
+"""Which nodes draw random numbers. Running such a node again gives other results, so none is merged or repeated."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_autodiff.graph.scopes import operator_name, walk
+from onnx_autodiff.graph.tensors import read, stored_tensor
+
+_GENERATORS = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+
+
+def is_random(node: ir.Node, model: ir.Model) -> bool:
+    """Whether `node` may draw, itself or through a subgraph or a function."""
+    for inner in walk([node]):
+        callee = model.functions.get(inner.op_identifier())
+        if draws(inner) or (callee is not None and any(is_random(called, model) for called in callee)):
+            return True
+    return False
+
+
+def draws(node: ir.Node) -> bool:
+    if operator_name(node) != "Dropout":
+        return operator_name(node) in _GENERATORS
+    training = node.inputs[2] if len(node.inputs) > 2 else None
+    if training is None:
+        return False
+    stored = None if training.is_graph_input() else stored_tensor(training)
+    return stored is None or bool(read(stored).any())

@@ -1,0 +1,44 @@
+"""What the ONNX standard says about each operator."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+
+import onnx
+import onnx_ir as ir
+
+OLDEST_OPSET = 7
+WORKING_OPSET = 21  # Older models are raised to this one, so that rules need no version checks.
+NEWEST_OPSET = 28  # The last one that onnxruntime loads, and that the rules were written against.
+
+PRIVATE_DOMAIN = "onnx_autodiff"
+
+
+def schema_of(node: ir.Node, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:
+    return schema_for(node.op_type, opsets.get(node.domain, 1), node.domain)
+
+
+@functools.cache
+def schema_for(op_type: str, version: int, domain: str = "") -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op_type, version, domain)
+    except onnx.defs.SchemaError:
+        return None
+
+
+@functools.cache
+def attribute_types(schema: onnx.defs.OpSchema) -> dict[str, ir.AttributeType]:
+    return {name: ir.AttributeType(int(attribute.type)) for name, attribute in schema.attributes.items()}
+
+
+@functools.cache
+def attribute_defaults(schema: onnx.defs.OpSchema) -> dict[str, ir.Attr]:
+    defaults = (attribute.default_value for attribute in schema.attributes.values())
+    return {default.name: ir.serde.deserialize_attribute(default) for default in defaults if default.type}
+
+
+@functools.cache
+def input_type_variables(schema: onnx.defs.OpSchema) -> tuple[str, ...]:
+    """Such as `("B", "T", "T")` for Where. The last one repeats for a variadic input."""
+    return tuple(formal.type_str for formal in schema.inputs)

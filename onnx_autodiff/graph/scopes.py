@@ -1,0 +1,100 @@
+"""Walking graphs that nest. A subgraph may read, or *capture*, any value of the graphs around it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import onnx_ir as ir
+
+MAIN_GRAPH = "the main graph"
+
+
+def name_of(item: ir.Value | ir.Node) -> str:
+    return item.name or ""
+
+
+def operator_name(node: ir.Node) -> str:
+    """`Relu` for a standard operator, `com.microsoft.Gelu` for any other."""
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    found: list[ir.Graph] = []
+    for attribute in node.attributes.data.values():
+        if attribute.type is ir.AttributeType.GRAPH and attribute.value is not None:
+            found.append(attribute.value)
+        elif attribute.type is ir.AttributeType.GRAPHS and attribute.value is not None:
+            found.extend(attribute.value)
+    return found
+
+
+def nested(graph: ir.Graph) -> Iterator[ir.Graph]:
+    """`graph` and every graph inside it, outermost first."""
+    yield graph
+    for node in graph:
+        for subgraph in subgraphs(node):
+            yield from nested(subgraph)
+
+
+def walk(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
+    """Each node, followed by the nodes inside it."""
+    for node in nodes:
+        yield node
+        for subgraph in subgraphs(node):
+            yield from walk(subgraph)
+
+
+def roots(model: ir.Model) -> list[ir.Graph]:
+    """The graphs that capture nothing: the main one and each function's body."""
+    return [model.graph, *(function.graph for function in model.functions.values())]
+
+
+def all_graphs(model: ir.Model) -> list[ir.Graph]:
+    return [graph for root in roots(model) for graph in nested(root)]
+
+
+def all_nodes(model: ir.Model) -> list[ir.Node]:
+    return [node for root in roots(model) for node in walk(root)]
+
+
+def defined_in(graph: ir.Graph) -> list[ir.Value]:
+    """The values of this graph itself, in order of definition."""
+    results = (value for node in graph for value in node.outputs if value.name != "")
+    return list(dict.fromkeys([*graph.inputs, *graph.initializers.values(), *results]))
+
+
+def captures(graph: ir.Graph) -> list[ir.Value]:
+    """The outer values that `graph` reads, in order of first use."""
+    own = set(defined_in(graph))
+    used = [*(value for node in graph for value in reads(node)), *graph.outputs]
+    return [value for value in dict.fromkeys(used) if value not in own]
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """All that a node depends on: its inputs, and what its subgraphs capture."""
+    values = [value for value in node.inputs if value is not None]
+    for subgraph in subgraphs(node):
+        values += captures(subgraph)
+    return values
+
+
+def is_used(value: ir.Value) -> bool:
+    return value.is_graph_output() or bool(value.uses())
+
+
+def places(model: ir.Model) -> dict[ir.Graph, str]:
+    """Where each graph lies, in words for a message."""
+    found = places_within(model.graph, MAIN_GRAPH)
+    for function in model.functions.values():
+        found |= places_within(function.graph, f"function '{function.name}'")
+    return found
+
+
+def places_within(graph: ir.Graph, place: str) -> dict[ir.Graph, str]:
+    found = {graph: place}
+    outer = "" if place == MAIN_GRAPH else f" in {place}"
+    for node in graph:
+        for attribute in node.attributes.data.values():
+            if attribute.type is ir.AttributeType.GRAPH and attribute.value is not None:
+                found |= places_within(attribute.value, f"{attribute.name} of {node.op_type} '{node.name}'{outer}")
+    return found

@@ -1,0 +1,99 @@
+"""Refusing models that no runtime could run, before any pass trips over them.
+
+This asks less than the ONNX checker, which rejects files that people publish and onnxruntime runs.
+"""
+
+from __future__ import annotations
+
+import graphlib
+from collections.abc import Mapping
+
+import onnx
+import onnx_ir as ir
+
+from onnx_autodiff.errors import FileError
+from onnx_autodiff.graph.schemas import NEWEST_OPSET, OLDEST_OPSET, attribute_types, schema_of
+from onnx_autodiff.graph.scopes import all_graphs, captures, defined_in, operator_name, reads, roots, walk
+
+_EXPORT_AGAIN = "The model is damaged: export it again."
+
+
+def validate(model: ir.Model) -> None:
+    """Raise `FileError` unless the model is well formed, and put its nodes in order."""
+    if not model.graph.outputs:
+        raise FileError("the model has no outputs. Check that the file is a complete ONNX model.")
+    for value in model.graph.inputs:
+        if value.type is None:
+            raise FileError(f"input '{value.name}' has no type. {_EXPORT_AGAIN}")
+    callers_first(model)
+    for root in roots(model):
+        opsets = {**model.opset_imports, **root.opset_imports}
+        _check_opset(opsets.get(""))
+        for value in captures(root):
+            raise FileError(f"'{value.name}' is used but never defined. {_EXPORT_AGAIN}")
+        for node in walk(root):
+            _check_node(node, opsets)
+    for graph in all_graphs(model):
+        _sort(graph)
+
+
+def callers_first(model: ir.Model) -> list[ir.Function]:
+    """The model's functions, each before those that it calls."""
+    callees = {
+        identifier: [node.op_identifier() for node in walk(function) if node.op_identifier() in model.functions]
+        for identifier, function in model.functions.items()
+    }
+    try:
+        return [model.functions[key] for key in graphlib.TopologicalSorter(callees).static_order()][::-1]
+    except graphlib.CycleError as error:
+        cycle = " -> ".join(name for _, name, _ in error.args[1])
+        raise FileError(f"functions call each other without end ({cycle}), which ONNX forbids. Use a Loop.") from None
+
+
+def _check_opset(version: int | None) -> None:
+    if version is not None and not OLDEST_OPSET <= version <= NEWEST_OPSET:
+        raise FileError(
+            f"the model uses opset {version}, and only opsets {OLDEST_OPSET} to {NEWEST_OPSET} are supported. "
+            "Export it with one of those, or convert it with onnx.version_converter."
+        )
+
+
+def _check_node(node: ir.Node, opsets: Mapping[str, int]) -> None:
+    if node.domain not in opsets and node.domain in ("", "ai.onnx.ml"):
+        raise FileError(f"the model uses {operator_name(node)} but imports no opset for it. {_EXPORT_AGAIN}")
+    schema = schema_of(node, opsets)
+    if schema is not None and (fault := _fault(node, schema)):
+        raise FileError(f"{node.op_type} node '{node.name}' {fault}. {_EXPORT_AGAIN}")
+
+
+def _fault(node: ir.Node, schema: onnx.defs.OpSchema) -> str | None:
+    if not schema.min_input <= len(node.inputs) <= schema.max_input:
+        return f"cannot have {len(node.inputs)} inputs"
+    if not min(schema.min_output, 1) <= len(node.outputs) <= schema.max_output:
+        return f"cannot have {len(node.outputs)} outputs"
+    if None in node.inputs:
+        formals = schema.inputs
+        for index, value in enumerate(node.inputs):
+            formal = formals[min(index, len(formals) - 1)]
+            if value is None and formal.option != onnx.defs.OpSchema.FormalParameterOption.Optional:
+                return f"lacks its input {formal.name}"
+    for name, expected in attribute_types(schema).items():
+        attribute = node.attributes.get(name)
+        if attribute is None and schema.attributes[name].required:
+            return f"lacks its attribute {name}"
+        if attribute is not None and attribute.type != expected:
+            return f"has attribute {name} as {attribute.type.name}, not {expected.name}"
+    return None
+
+
+def _sort(graph: ir.Graph) -> None:
+    own = set(defined_in(graph))
+    needs = {node: [p for v in reads(node) if v in own and (p := v.producer()) is not None] for node in graph}
+    position = {node: index for index, node in enumerate(needs)}
+    if all(position[producer] < position[node] for node, producers in needs.items() for producer in producers):
+        return
+    try:
+        graph.extend(list(graphlib.TopologicalSorter(needs).static_order()))
+    except graphlib.CycleError as error:
+        cycle = " -> ".join(f"'{node.name}'" for node in error.args[1][:8])
+        raise FileError(f"nodes depend on each other in a cycle ({cycle}). {_EXPORT_AGAIN}") from None

@@ -1,0 +1,1 @@
+"""Clean-ups that keep a model's results as they are."""

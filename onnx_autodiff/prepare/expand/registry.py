@@ -1,0 +1,71 @@
+"""The table of expansions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+import onnx_ir as ir
+
+from onnx_autodiff.emit.builder import Builder
+from onnx_autodiff.emit.call import Call
+from onnx_autodiff.emit.rewrite import Replacement, rewrite
+from onnx_autodiff.emit.tensor import Tensor
+from onnx_autodiff.errors import Unsupported
+from onnx_autodiff.graph.edit import detach
+from onnx_autodiff.graph.scopes import operator_name
+from onnx_autodiff.shapes.facts import Facts
+from onnx_autodiff.shapes.infer import SHAPE_RULES, Site
+
+Expansion = Callable[[Call], Tensor | Sequence[Tensor | None]]
+_Expansion = TypeVar("_Expansion", bound=Expansion)
+
+EXPANSIONS: dict[str, Expansion] = {}
+
+_REFUSAL = "onnx_autodiff.refusal"
+
+
+def expansion(*operators: str) -> Callable[[_Expansion], _Expansion]:
+    """Register how to compute these operators' outputs. It is used only where a gradient must pass.
+
+    For an operator that ONNX has no schema for, the expansion also serves as the shape rule.
+    """
+
+    def register(function: _Expansion) -> _Expansion:
+        for operator in operators:
+            EXPANSIONS[operator] = function
+            SHAPE_RULES.setdefault(operator, _trace)
+        return function
+
+    return register
+
+
+def expand(model: ir.Model, nodes: Iterable[ir.Node]) -> None:
+    """Expand `nodes`. One whose expansion declines it stays, and `refusal` says why."""
+
+    def attempt(n: Call) -> Replacement:
+        try:
+            return EXPANSIONS[operator_name(n.node)](n)
+        except Unsupported as error:
+            n.node.meta[_REFUSAL] = str(error)
+            return None
+
+    rewrite(model, nodes, "expand", attempt)
+
+
+def refusal(node: ir.Node) -> str | None:
+    reason: str | None = node.meta.get(_REFUSAL)
+    return reason
+
+
+def _trace(n: Site) -> list[Facts] | None:
+    if n.schema is not None:
+        return None
+    scratch = ir.Graph([], [], nodes=[])
+    try:
+        with Builder(n.model, scratch).active():
+            results = EXPANSIONS[operator_name(n.node)](Call(n.node, n.model))
+    finally:
+        detach(scratch)
+    listed = [results] if isinstance(results, Tensor) else results
+    return [Facts(n.inputs[0].dtype) if result is None else result.facts for result in listed]

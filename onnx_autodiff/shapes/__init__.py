@@ -1,0 +1,7 @@
+"""What is certain about each value before the model runs.
+
+Shapes are an optimisation, never a requirement, and a wrong one is a wrong gradient. So the shapes that a file
+declares for its inner values are ignored, and whatever cannot be proved stays unknown.
+"""
+
+from onnx_autodiff.shapes import control, elementwise, layout, products, sequences, windows  # noqa: F401

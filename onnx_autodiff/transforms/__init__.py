@@ -1,0 +1,1 @@
+"""The public pipelines, one for each command."""
