@@ -140,9 +140,10 @@ def along(x: Tensor, axis: int, like: Tensor) -> Tensor:
     return reshape(x, count(x), ones_vector(trailing))
 
 
-def keep(g: Tensor, condition: Tensor) -> Tensor:
-    """`g` where the condition holds, else 0. Several times faster than Where, but it lets a NaN in `g` through."""
-    return g * condition.cast(g.dtype)
+def divide_by_count(x: Tensor, number: Tensor) -> Tensor:
+    """Half precision cannot hold a large count, so the division is done in single."""
+    wide = x.cast(ir.DataType.DOUBLE if x.dtype == ir.DataType.DOUBLE else ir.DataType.FLOAT)
+    return (wide / scalar(number).cast(wide.dtype)).cast(x.dtype)
 
 
 def assume(x: Tensor, facts: Facts) -> Tensor:

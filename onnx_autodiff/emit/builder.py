@@ -124,4 +124,6 @@ def _known_integers(facts: Facts) -> Array | None:
 def _hashable(value: Any) -> Hashable:
     if isinstance(value, np.ndarray):
         return value.dtype, value.shape, value.tobytes()
-    return tuple(value) if isinstance(value, list | tuple | range) else value  # type: ignore[no-any-return]
+    if isinstance(value, ir.Attr):
+        return _hashable(value.value)
+    return tuple(value) if isinstance(value, list | tuple | range) else value

@@ -7,7 +7,7 @@ from collections.abc import Container
 
 import onnx_ir as ir
 
-from onnx_autodiff.emit.tensor import Tensor
+from onnx_autodiff.emit.tensor import Tensor, op
 from onnx_autodiff.graph.attributes import Attributes
 from onnx_autodiff.shapes.facts import facts_of, set_facts
 from onnx_autodiff.shapes.infer import infer_node
@@ -16,9 +16,9 @@ from onnx_autodiff.shapes.infer import infer_node
 class Call(Attributes):
     """The inputs, outputs and attributes of one node."""
 
-    def __init__(self, node: ir.Node, model: ir.Model, active: Container[ir.Value] = ()) -> None:
+    def __init__(self, node: ir.Node, model: ir.Model, active: Container[ir.Value] = (), finite: bool = False) -> None:
         super().__init__(node, model.opset_imports)
-        self._model, self._active = model, active
+        self._model, self._active, self._finite = model, active, finite
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -52,3 +52,10 @@ class Call(Attributes):
     def wants(self, index: builtins.int) -> bool:
         """Whether the gradient of this input is needed. A rule may return None for one that is not."""
         return index < len(self.node.inputs) and self.node.inputs[index] in self._active
+
+    def gate(self, g: Tensor, condition: Tensor) -> Tensor:
+        """`g` where the condition holds, and 0 elsewhere.
+
+        A product is many times faster than Where, but would make NaN of an infinite `g`, as in `sqrt(relu(x))`.
+        """
+        return g * condition.cast(g.dtype) if self._finite else op.Where(condition, g, 0)

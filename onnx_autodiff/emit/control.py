@@ -99,5 +99,15 @@ def loop(
     return results[: len(initial)], results[len(initial) :]
 
 
+def map_sequences(function: Callable[..., Tensor], *sequences: Tensor) -> Tensor:
+    """The sequence of what `function` gives for the elements at each position."""
+
+    def step(i: Tensor, results: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        return [op.SequenceInsert(results[0], function(*(op.SequenceAt(sequence, i) for sequence in sequences)))], []
+
+    (result,), _ = loop(op.SequenceLength(sequences[0]), [op.SequenceEmpty(dtype=sequences[0].dtype)], step)
+    return result
+
+
 def _any(container: Facts) -> Facts:
     return Facts(container.dtype, kind=container.kind)

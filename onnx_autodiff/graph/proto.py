@@ -68,7 +68,7 @@ def _declared_types(proto: onnx.ModelProto) -> Iterator[onnx.TypeProto]:
 def _holds_a_map(declared: onnx.TypeProto) -> bool:
     if declared.HasField("sequence_type"):
         return _holds_a_map(declared.sequence_type.elem_type)
-    return declared.HasField("map_type")
+    return bool(declared.HasField("map_type"))
 
 
 def _densify(body: onnx.GraphProto | onnx.FunctionProto, room: int) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -85,6 +85,6 @@ def _arguments(site: ir.Node) -> list[Facts]:
     return [facts_of(value) for value in site.inputs if value is not None]
 
 
-def _join_all(these: list[Facts], those: list[Facts]) -> list[Facts]:
+def _join_all(these: Sequence[Facts], those: Sequence[Facts]) -> Sequence[Facts]:
     memo: dict[tuple[Dim, Dim], Dim] = {}
     return [join(a, b, memo) for a, b in zip(these, those)]

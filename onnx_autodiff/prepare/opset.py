@@ -188,7 +188,7 @@ def _upsample(n: Old) -> None:
 def _resize_10(n: Old) -> None:
     """Its nearest neighbour rounds down along axes that grow, and up along those that shrink."""
     scales, mode = n.node.inputs[1], n.take("mode", "nearest")
-    stored = scales and stored_tensor(scales)
+    stored = None if scales is None else stored_tensor(scales)
     n.set(mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
     if mode != "nearest" or (stored is not None and read(stored).min() >= 1):
         n.feed(n.x, None, scales)

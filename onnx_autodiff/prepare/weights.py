@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from enum import StrEnum
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
@@ -58,7 +57,7 @@ def _classify(value: ir.Value, tensor: ir.TensorProtocol, model: ir.Model) -> No
         reason, indices = _FIXED_INPUTS.get(operator_name(node), (None, ()))
         if index in indices:
             return reason
-    largest = ml_dtypes.finfo(tensor.dtype.numpy()).max
+    largest = tensor.dtype.max
     with np.errstate(invalid="ignore"):
         is_mask = any(chunk.size and (chunk.max() >= largest or chunk.min() <= -largest) for chunk in chunks(tensor))
     return NotAWeight.MASK if is_mask else None

@@ -110,7 +110,7 @@ def holding(dtype: ir.DataType, content: Any) -> Facts:
 def of_tensor(tensor: ir.TensorProtocol) -> Facts:
     limit = _MAX_FLOAT_CONTENT if tensor.dtype in FLOATS else MAX_CONTENT
     if tensor.size > limit or tensor.dtype not in (*FLOATS, *INDEX_TYPES, ir.DataType.BOOL):
-        return Facts(tensor.dtype, tensor.shape.numpy())
+        return Facts(tensor.dtype, tuple(tensor.shape.numpy()))
     array = read(tensor)
     return holding(tensor.dtype, array.astype(float) if tensor.dtype in FLOATS else array)
 
@@ -160,8 +160,9 @@ def seen_from_outside(facts: Facts, unknowns: frozenset[Atom]) -> Facts:
         return facts
     if facts.shape is None:
         return facts.without_content()
-    hidden = fresh if facts.kind is Kind.TENSOR else lambda: RAGGED
-    return replace(facts, shape=tuple(d if is_fixed((d,), unknowns) else hidden() for d in facts.shape), content=None)
+    is_tensor = facts.kind is Kind.TENSOR
+    shape = tuple(dim if is_fixed((dim,), unknowns) else fresh() if is_tensor else RAGGED for dim in facts.shape)
+    return replace(facts, shape=shape, content=None)
 
 
 def _kind(declared: ir.TypeProtocol) -> Kind:

@@ -23,7 +23,7 @@ class Site(Attributes):
     def __init__(self, node: ir.Node, model: ir.Model) -> None:
         super().__init__(node, model.opset_imports)
         self.model = model
-        self.given = [value and facts_of(value) for value in node.inputs]
+        self.given = [None if value is None else facts_of(value) for value in node.inputs]
 
     @property
     def inputs(self) -> list[Facts]:

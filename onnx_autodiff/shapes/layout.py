@@ -151,6 +151,7 @@ def split(n: Site) -> list[Facts]:
     if x.shape is None:
         return [x.shaped(None)] * count
     axis = range(len(x.shape))[n.int("axis")]
+    sizes: Sequence[Dim]
     if given is not None:
         sizes = as_shape(given) or [fresh() for _ in range(count)]
     else:

@@ -1,0 +1,69 @@
+"""`onnx-autodiff grad`"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from ..options import FILE, grad_options, json_option
+from ..render import counted, print_heading, print_json, print_line, print_rows, print_warnings, type_and_shape
+
+if TYPE_CHECKING:
+    from onnx_autodiff.transforms.summary import Summary, ValueInfo
+
+_SHOWN = 4
+
+
+@click.command()
+@click.argument("model", type=FILE)
+@click.option("-o", "--output", type=FILE, help="Default: <stem>.grad.onnx beside MODEL.")
+@grad_options
+@json_option
+def grad(model: Path, output: Path | None, as_json: bool, **options: object) -> None:
+    """Write MODEL with its gradients appended."""
+    from onnx_autodiff.graph.save import check_destination, save
+    from onnx_autodiff.transforms.grad import build_gradient
+    from onnx_autodiff.transforms.options import GradOptions
+
+    if output is not None:
+        check_destination(output, [model])
+    derived, summary = build_gradient(model, GradOptions.of_keywords(**options))
+    print_warnings(summary.warnings)
+    files = save(derived, output or model.with_name(f"{model.stem}.grad.onnx"))
+    if as_json:
+        print_json({"files": list(map(str, files)), **vars(summary)})
+    else:
+        _print_summary(summary, files)
+
+
+def _print_summary(summary: Summary, files: list[Path]) -> None:
+    print_line(f"Wrote {', '.join(map(str, files))}", "bold green")
+    print_line(f"Differentiated {_some([info.name for info in summary.of])} by {_tally(summary.wrt)}.")
+    if summary.skipped:
+        print_heading("Skipped")
+        by_reason = defaultdict(list)
+        for entry in summary.skipped:
+            by_reason[entry.reason].append(entry.name)
+        print_rows((f"{reason}:", _some(names, 2)) for reason, names in by_reason.items())
+    notes = {"seed": "seed: the gradient of your loss for this output", "weight": "starts from the state file"}
+    for heading, infos in (("Feed", summary.inputs), ("Get back", summary.outputs)):
+        print_heading(heading)
+        for many in (False, True):
+            group = [info for info in infos if (info.role in ("weight", "gradient")) == many]
+            rows = ((info.name, type_and_shape(info), notes.get(info.role, "")) for info in group)
+            print_rows(rows, _SHOWN if many else 3 * _SHOWN, " (--json lists all)")
+
+
+def _tally(infos: list[ValueInfo]) -> str:
+    weights = [info for info in infos if info.role == "weight"]
+    others = [info.name for info in infos if info.role != "weight"]
+    size = counted(sum(info.elements or 0 for info in weights), "parameter")
+    parts = [f"{counted(len(weights), 'weight')} ({size})"] if weights else []
+    return " and ".join([*parts, _some(others)] if others else parts)
+
+
+def _some(names: list[str], limit: int = 3) -> str:
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")

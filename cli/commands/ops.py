@@ -1,0 +1,24 @@
+"""`onnx-autodiff ops`"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import click
+
+from ..options import json_option
+from ..render import print_heading, print_json, print_rows
+
+
+@click.command()
+@json_option
+def ops(as_json: bool) -> None:
+    """List the operators, and how each is differentiated."""
+    from onnx_autodiff.transforms.ops import ops
+
+    table = ops()
+    if as_json:
+        print_json({"operators": table})
+        return
+    print_rows((info.operator, info.status, info.note) for info in table)
+    print_heading(", ".join(f"{count} {status}" for status, count in Counter(i.status for i in table).most_common()))

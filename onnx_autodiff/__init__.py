@@ -1,0 +1,63 @@
+"""Gradients of any ONNX model, as an ONNX model that stock onnxruntime runs."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from onnx_autodiff.errors import (
+    AutodiffError,
+    AutodiffWarning,
+    FileError,
+    InconclusiveError,
+    NotDifferentiableError,
+    UsageError,
+    VerificationError,
+)
+
+if TYPE_CHECKING:
+    from onnx_autodiff.graph.load import load
+    from onnx_autodiff.graph.save import save
+    from onnx_autodiff.transforms.grad import grad
+    from onnx_autodiff.transforms.inspect import inspect
+    from onnx_autodiff.transforms.ops import ops
+    from onnx_autodiff.transforms.state import initial_state
+    from onnx_autodiff.verification.verify import verify
+
+__all__ = [
+    "AutodiffError",
+    "AutodiffWarning",
+    "FileError",
+    "InconclusiveError",
+    "NotDifferentiableError",
+    "UsageError",
+    "VerificationError",
+    "grad",
+    "initial_state",
+    "inspect",
+    "load",
+    "ops",
+    "save",
+    "verify",
+]
+
+# Importing onnx takes most of a second, which `--help` should not wait for.
+_HOMES = {
+    "grad": "transforms.grad",
+    "initial_state": "transforms.state",
+    "inspect": "transforms.inspect",
+    "load": "graph.load",
+    "ops": "transforms.ops",
+    "save": "graph.save",
+    "verify": "verification.verify",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,95 @@
+"""Which values are *active*: they depend on a `wrt` value, and an `of` value depends on them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnx_autodiff.engine.edges import ANY, BLOCKING, INFLUENCING, LIVE, Edge, Edges, is_expandable
+from onnx_autodiff.graph.scopes import operator_name, walk
+from onnx_autodiff.graph.validate import callers_first
+from onnx_autodiff.prepare.expand.registry import expand
+from onnx_autodiff.prepare.pipeline import refresh_facts
+from onnx_autodiff.rules.registry import RULES, Flow
+
+
+@dataclass(frozen=True)
+class _Region:
+    """The graph that is differentiated, or a function that it calls."""
+
+    edges: Edges
+    varied: set[ir.Value]
+    ends: list[ir.Value]
+
+
+class Activity:
+    """A function's values are active if they are so at any of its calls."""
+
+    def __init__(self, model: ir.Model, graph: ir.Graph, wrt: Iterable[ir.Value], of: Iterable[ir.Value]) -> None:
+        self.model = model
+        self.varied: set[ir.Value] = set()
+        self.useful: set[ir.Value] = set()
+        self._regions: list[_Region] = []
+        self._calls: dict[ir.OperatorIdentifier, list[ir.Node]] = defaultdict(list)
+        edges = Edges(graph, model, {})
+        self._add(graph, edges, wrt, of)
+        for function in callers_first(model):
+            if calls := self._calls[function.identifier()]:
+                starts = [p for call in calls for p, value in zip(function.inputs, call.inputs) if value in self]
+                ends = [r for call in calls for r, value in zip(function.outputs, call.outputs) if value in self]
+                self._add(function.graph, edges.of_callee(function), starts, ends)
+
+    def __contains__(self, value: object) -> bool:
+        return value in self.varied and value in self.useful
+
+    def nodes(self) -> list[ir.Node]:
+        """The nodes that a gradient passes, or would have to, in order."""
+        return list(dict.fromkeys(edge.node for edge in self._active(LIVE)))
+
+    def blocked_edges(self) -> list[Edge]:
+        return list(self._active(BLOCKING))
+
+    def flat_edges(self) -> list[Edge]:
+        """Where a result depends on a `wrt` value, but with a derivative of zero."""
+        found = []
+        for region in self._regions:
+            influencing = region.edges.upstream(region.ends, INFLUENCING)
+            flat = (edge for edge in region.edges.all if edge.flow is Flow.FLAT)
+            found += [edge for edge in flat if edge.source in region.varied and edge.target in influencing]
+        return found
+
+    def cuts(self, value: ir.Value) -> list[Edge]:
+        """Where the paths from `value` to the results stop carrying a gradient."""
+        region = self._regions[0]
+        reached, leading = region.edges.downstream([value]), region.edges.upstream(region.ends, ANY)
+        found = [e for e in region.edges.all if e.flow not in LIVE and e.source in reached and e.target in leading]
+        return [edge for edge in found if edge.flow is not Flow.STRUCTURAL] or found
+
+    def _active(self, flows: Collection[Flow]) -> Iterator[Edge]:
+        for region in self._regions:
+            yield from (e for e in region.edges.all if e.flow in flows and e.source in self and e.target in self)
+
+    def _add(self, graph: ir.Graph, edges: Edges, wrt: Iterable[ir.Value], of: Iterable[ir.Value]) -> None:
+        region = _Region(edges, edges.downstream(wrt), list(of))
+        self._regions.append(region)
+        self.varied |= region.varied
+        self.useful |= edges.upstream(region.ends)
+        for node in walk(graph) if self.model.functions else ():
+            if operator_name(node) not in RULES:
+                self._calls[node.op_identifier()].append(node)
+
+
+def expand_active(model: ir.Model, graph: ir.Graph, wrt: Collection[ir.Value], of: Collection[ir.Value]) -> Activity:
+    """Expand the operators that a gradient must pass and that have no rule, and return the activity after that."""
+    while True:
+        activity = Activity(model, graph, wrt, of)
+        pending = [node for node in activity.nodes() if is_expandable(node, model)]
+        if not pending:
+            return activity
+        # Expanding a node copies its subgraphs, so those inside one wait for the next round.
+        inside = {inner for node in pending for inner in walk([node]) if inner is not node}
+        expand(model, [node for node in pending if node not in inside])
+        refresh_facts(model)

@@ -1,0 +1,37 @@
+"""Making and adding cotangents. A missing one is an absence, and becomes zeros only where a graph must return it."""
+
+from __future__ import annotations
+
+from onnx_autodiff.emit.arrays import zeros_like
+from onnx_autodiff.emit.control import if_else, map_sequences
+from onnx_autodiff.emit.tensor import Tensor, constant, op
+from onnx_autodiff.shapes.facts import Facts, Kind, set_facts
+from onnx_autodiff.shapes.sequences import unwrapped
+
+
+def cotangent_facts(primal: Facts) -> Facts:
+    """A cotangent is shaped like its value. That of an optional is that of its content, or empty."""
+    if primal.kind is Kind.OPTIONAL:
+        return Facts(primal.dtype)
+    return Facts(primal.dtype, None if primal.is_empty else primal.shape, kind=unwrapped(primal).kind)
+
+
+def label(g: Tensor, primal: Tensor) -> Tensor:
+    """Record that `g` has the shape of `primal`, which inference alone often cannot prove."""
+    known, wanted = g.facts, cotangent_facts(primal.facts)
+    if wanted.shape is not None and known.shape != wanted.shape:
+        set_facts(g.value, wanted)
+    return g
+
+
+def zeros(primal: Tensor) -> Tensor:
+    if primal.facts.kind is Kind.TENSOR:
+        return label(zeros_like(primal), primal)
+    if primal.facts.kind is Kind.SEQUENCE:
+        return map_sequences(zeros_like, primal)
+    nothing = constant([], primal.dtype) if primal.facts.kind is Kind.OPTIONAL else op.SequenceEmpty(dtype=primal.dtype)
+    return if_else(op.OptionalHasElement(primal), lambda: [zeros(op.OptionalGetElement(primal))], lambda: [nothing])[0]
+
+
+def add(a: Tensor, b: Tensor) -> Tensor:
+    return a + b if a.facts.kind is Kind.TENSOR else map_sequences(op.Add, a, b)

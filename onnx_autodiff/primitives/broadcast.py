@@ -1,0 +1,44 @@
+"""SumTo, the transpose of broadcasting."""
+
+from __future__ import annotations
+
+import itertools
+
+from onnx_autodiff.emit.arrays import ones_vector, rank_of, reshape, same_shape, shape_of, vector
+from onnx_autodiff.emit.call import Call
+from onnx_autodiff.emit.tensor import Tensor, op
+from onnx_autodiff.primitives.registry import guarded_lowering, lowering, primitive
+
+
+def sum_to(g: Tensor, like: Tensor) -> Tensor:
+    """Sum `g` over the axes along which `like` would be broadcast to it."""
+    return g if same_shape(g, like) else primitive("SumTo", g, like=like)
+
+
+@lowering("SumTo")
+def _axes_found_at_run_time(n: Call) -> Tensor:
+    return _sum_where_sizes_differ(*n.inputs)
+
+
+@guarded_lowering("SumTo")
+def _known_ranks(n: Call) -> Tensor | None:
+    g, sizes = n.inputs
+    if g.shape is None or n.output.shape is None or len(n.output.shape) > len(g.shape):
+        return None
+    target = [*[1] * (len(g.shape) - len(n.output.shape)), *n.output.shape]
+    differing = [axis for axis, size in enumerate(g.shape) if size != target[axis]]
+    # onnxruntime is several times faster on one run of adjacent axes at a time.
+    runs = itertools.groupby(reversed(range(len(target))), key=lambda axis: target[axis] == 1)
+    for axes in (sorted(run) for is_summed, run in runs if is_summed):
+        if set(axes) & set(differing):
+            g = op.ReduceSum(g, axes)
+    # A symbolic size may turn out to be 1, and so to have been broadcast.
+    if any(not isinstance(target[axis], int) for axis in differing):
+        return _sum_where_sizes_differ(g, sizes)
+    return reshape(g, sizes)
+
+
+def _sum_where_sizes_differ(g: Tensor, sizes: Tensor) -> Tensor:
+    aligned = vector(ones_vector(rank_of(g) - shape_of(sizes)), sizes)
+    axes = op.Squeeze(op.NonZero(~op.Equal(aligned, shape_of(g))), [0])
+    return reshape(op.ReduceSum(g, axes, noop_with_empty_axes=1), sizes)

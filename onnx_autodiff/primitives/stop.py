@@ -1,0 +1,41 @@
+"""A copy that no gradient passes through."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_autodiff.emit.call import Call
+from onnx_autodiff.emit.tensor import Tensor
+from onnx_autodiff.graph.edit import copy_value
+from onnx_autodiff.graph.schemas import PRIVATE_DOMAIN
+from onnx_autodiff.primitives.registry import lowering
+from onnx_autodiff.shapes.elementwise import identity
+from onnx_autodiff.shapes.infer import shape_rule
+
+STOP = f"{PRIVATE_DOMAIN}.Stop"
+
+shape_rule(STOP)(identity)
+
+
+def stop_gradient(value: ir.Value, model: ir.Model) -> None:
+    """Make all that reads `value` treat it as a constant."""
+    graph, producer, readers = value.graph, value.producer(), value.uses()
+    assert graph is not None
+    stopped = copy_value(value)
+    stopped.const_value = None
+    node = ir.Node(PRIVATE_DOMAIN, "Stop", [value], outputs=[stopped], name=value.name)
+    if producer is not None:
+        graph.insert_after(producer, node)
+    elif len(graph):
+        graph.insert_before(graph[0], node)
+    else:
+        graph.append(node)
+    for reader, index in readers:
+        reader.replace_input_with(index, stopped)
+    if graph is not model.graph:
+        graph.outputs[:] = [stopped if output is value else output for output in graph.outputs]
+
+
+@lowering("Stop")
+def _copy(n: Call) -> Tensor:
+    return n.inputs[0]

@@ -1,0 +1,199 @@
+"""Arithmetic and the elementary functions. At kinks and ties the conventions are PyTorch's."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+
+from onnx_autodiff.emit.call import Call
+from onnx_autodiff.emit.tensor import Tensor, op
+from onnx_autodiff.rules.registry import Grads, gradient_rule
+from onnx_autodiff.shapes.facts import facts_of
+
+
+@gradient_rule("Identity")
+def identity(n: Call, g: Tensor) -> Tensor:
+    return g
+
+
+@gradient_rule("Cast", "CastLike", wrt=[0], structural=[1])
+def cast(n: Call, g: Tensor) -> Tensor:
+    return g.cast(n.inputs[0].dtype)
+
+
+@gradient_rule("Neg")
+def neg(n: Call, g: Tensor) -> Tensor:
+    return -g
+
+
+@gradient_rule("Add", "Sum", broadcasts=True)
+def add(n: Call, g: Tensor) -> Grads:
+    return [g] * len(n.inputs)
+
+
+@gradient_rule("Mean", broadcasts=True)
+def mean(n: Call, g: Tensor) -> Grads:
+    return [g / len(n.inputs)] * len(n.inputs)
+
+
+@gradient_rule("Sub", broadcasts=True)
+def sub(n: Call, g: Tensor) -> Grads:
+    return g, -g
+
+
+@gradient_rule("Mul", broadcasts=True)
+def mul(n: Call, g: Tensor) -> Grads:
+    x, y = n.inputs
+    return g * y, g * x
+
+
+@gradient_rule("Div", broadcasts=True)
+def div(n: Call, g: Tensor) -> Grads:
+    _, y = n.inputs
+    return g / y, -(g / y * n.output)
+
+
+@gradient_rule("Mod", broadcasts=True)
+def mod(n: Call, g: Tensor) -> Grads:
+    x, y = n.inputs
+    return g, g * op.Round((n.output - x) / y)
+
+
+@gradient_rule("Reciprocal")
+def reciprocal(n: Call, g: Tensor) -> Tensor:
+    return -g * n.output * n.output
+
+
+@gradient_rule("Abs")
+def abs_(n: Call, g: Tensor) -> Tensor:
+    return g * op.Sign(n.inputs[0])
+
+
+def _may_reach_zero(n: Call) -> bool:
+    """False for the `variance + epsilon` under the root of a norm."""
+    producer = n.inputs[0].value.producer()
+    terms = producer.inputs if producer is not None and producer.op_type == "Add" else ()
+    return not any(min(facts_of(term).numbers or [0]) > 0 for term in terms if term is not None)
+
+
+@gradient_rule("Sqrt", unbounded=_may_reach_zero)
+def sqrt(n: Call, g: Tensor) -> Tensor:
+    return g / (2 * n.output)
+
+
+def _is_root(n: Call) -> bool:
+    return any(0 < exponent < 1 for exponent in n.inputs[1].numbers or [0.5]) and _may_reach_zero(n)
+
+
+@gradient_rule("Pow", broadcasts=True, unbounded=_is_root)
+def pow_(n: Call, g: Tensor) -> Grads:
+    x, exponent = n.inputs
+    p = exponent.cast(x.dtype)
+    match exponent.numbers:
+        case [2]:
+            dx = g * 2 * x
+        case [3]:
+            dx = g * 3 * x * x
+        case list(known) if 0 not in known:
+            dx = g * p * op.Pow(x, p - 1)
+        case _:
+            dx = op.Where(op.Equal(p, 0), 0, g * p * op.Pow(x, p - 1))
+    dp = g * op.Where(op.Equal(x, 0) & (p >= 0), 0, n.output * op.Log(x))
+    return dx, dp.cast(exponent.dtype)
+
+
+@gradient_rule("Exp")
+def exp(n: Call, g: Tensor) -> Tensor:
+    return g * n.output
+
+
+@gradient_rule("Log")
+def log(n: Call, g: Tensor) -> Tensor:
+    return g / n.inputs[0]
+
+
+@gradient_rule("Erf")
+def erf(n: Call, g: Tensor) -> Tensor:
+    (x,) = n.inputs
+    return g * op.Exp(math.log(2 / math.sqrt(math.pi)) - x * x)
+
+
+@gradient_rule("Sin")
+def sin(n: Call, g: Tensor) -> Tensor:
+    return g * op.Cos(n.inputs[0])
+
+
+@gradient_rule("Cos")
+def cos(n: Call, g: Tensor) -> Tensor:
+    return -g * op.Sin(n.inputs[0])
+
+
+@gradient_rule("Tan")
+def tan(n: Call, g: Tensor) -> Tensor:
+    return g * (1 + n.output * n.output)
+
+
+@gradient_rule("Asin", "Acos", unbounded=lambda n: True)
+def asin(n: Call, g: Tensor) -> Tensor:
+    (x,) = n.inputs
+    return (g if n.node.op_type == "Asin" else -g) / op.Sqrt((1 - x) * (1 + x))
+
+
+@gradient_rule("Atan")
+def atan(n: Call, g: Tensor) -> Tensor:
+    (x,) = n.inputs
+    return g / (1 + x * x)
+
+
+@gradient_rule("Sinh")
+def sinh(n: Call, g: Tensor) -> Tensor:
+    return g * op.Cosh(n.inputs[0])
+
+
+@gradient_rule("Cosh")
+def cosh(n: Call, g: Tensor) -> Tensor:
+    return g * op.Sinh(n.inputs[0])
+
+
+@gradient_rule("Asinh")
+def asinh(n: Call, g: Tensor) -> Tensor:
+    return g / op.Cosh(n.output)
+
+
+@gradient_rule("Acosh", unbounded=lambda n: True)
+def acosh(n: Call, g: Tensor) -> Tensor:
+    return g / op.Sinh(n.output)
+
+
+@gradient_rule("Atanh")
+def atanh(n: Call, g: Tensor) -> Tensor:
+    (x,) = n.inputs
+    return g / ((1 - x) * (1 + x))
+
+
+@gradient_rule("Where", wrt=[1, 2], broadcasts=True)
+def where(n: Call, g: Tensor) -> Grads:
+    condition = n.inputs[0]
+    return op.Where(condition, g, 0), op.Where(condition, 0, g)
+
+
+@gradient_rule("Max", "Min", broadcasts=True)
+def extreme(n: Call, g: Tensor) -> Grads:
+    """Inputs that tie share the gradient equally."""
+    winners = [op.Equal(x, n.output) for x in n.inputs]
+    share = g / functools.reduce(operator.add, (winner.cast(g.dtype) for winner in winners))
+    return [n.gate(share, winner) for winner in winners]
+
+
+@gradient_rule("Clip", broadcasts=True)
+def clip(n: Call, g: Tensor) -> Grads:
+    """At a bound the gradient goes to the input. If the bounds cross, the upper one wins."""
+    x, low, high = n.inputs[0], n.optional(1), n.optional(2)
+    unchanged = op.Equal(x, n.output)
+    if high is None:
+        return n.gate(g, unchanged), n.gate(g, ~unchanged)
+    capped = (x if low is None else op.Max(x, low)) > high
+    if low is None:
+        return n.gate(g, unchanged), None, n.gate(g, capped)
+    return n.gate(g, (x >= low) & (x <= high)), n.gate(g, (x < low) & ~capped), n.gate(g, capped)

@@ -1,0 +1,81 @@
+"""The rule table: for each operator, how a gradient passes each input, and the formula for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, TypeVar
+
+from onnx_autodiff.emit.call import Call
+from onnx_autodiff.emit.tensor import Tensor
+
+Grads = Sequence[Tensor | None]
+_Formula = TypeVar("_Formula", bound=Callable[[Call, Any], Tensor | Grads])
+
+
+class Flow(Enum):
+    """How an output depends on an input."""
+
+    DIFFERENTIABLE = "differentiable"
+    STRUCTURAL = "structural"  # Only through its shape, or as an index or a setting
+    FLAT = "flat"  # Piecewise constant, so that zero is the true derivative
+    STOPPED = "stopped"  # The user wants it treated as a constant
+    QUANTIZED = "quantized"  # Flat, but nobody wants the true derivative
+    UNSUPPORTED = "unsupported"
+
+
+@dataclass(frozen=True)
+class Rule:
+    formula: Callable[[Call, Any], Tensor | Grads]
+    wrt: tuple[int, ...] | None
+    structural: tuple[int, ...]
+    broadcasts: bool
+    all_outputs: bool
+    unbounded: Callable[[Call], bool] | None
+
+
+@dataclass(frozen=True)
+class NoGradient:
+    flow: Flow
+    reason: str
+
+
+RULES: dict[str, Rule] = {}
+NO_GRADIENT: dict[str, NoGradient] = {}
+
+
+def gradient_rule(
+    *operators: str,
+    domain: str = "",
+    wrt: Sequence[int] | None = None,
+    structural: Sequence[int] = (),
+    broadcasts: bool = False,
+    all_outputs: bool = False,
+    unbounded: Callable[[Call], bool] | None = None,
+) -> Callable[[_Formula], _Formula]:
+    """Register `formula(n, g)` as the gradient of these operators.
+
+    It is linear in `g`, the gradient of the first output, and returns a gradient for each input in `wrt`.
+
+    Args:
+        domain: The operators' domain, if they are not standard ones.
+        wrt: The inputs that have a gradient. By default, all.
+        structural: Float inputs that are only settings. A gradient for any other float input is refused.
+        broadcasts: Each result is summed back to its input's shape.
+        all_outputs: `g` is a list with an entry for each output, None where no gradient arrives.
+        unbounded: Tells whether the gradient can be infinite where the output is finite.
+    """
+
+    def register(formula: _Formula) -> _Formula:
+        rule = Rule(formula, None if wrt is None else tuple(wrt), tuple(structural), broadcasts, all_outputs, unbounded)
+        prefix = "" if domain in ("", "ai.onnx") else f"{domain}."
+        RULES.update({prefix + operator: rule for operator in operators})
+        return formula
+
+    return register
+
+
+def no_gradient(flow: Flow, reason: str, *operators: str) -> None:
+    """Declare that no gradient passes these operators. The reason completes "it ..."."""
+    NO_GRADIENT.update(dict.fromkeys(operators, NoGradient(flow, reason)))

@@ -1,0 +1,63 @@
+"""Operators that rearrange, repeat, join or cut a tensor."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnx_autodiff.emit.arrays import (
+    arange,
+    dim,
+    ones_vector,
+    reshape_like,
+    shape_of,
+    transpose,
+    vector,
+    zeros_like,
+)
+from onnx_autodiff.emit.call import Call
+from onnx_autodiff.emit.tensor import Tensor, op
+from onnx_autodiff.primitives.scatter import route_back, unslice
+from onnx_autodiff.rules.registry import Grads, gradient_rule
+
+
+@gradient_rule("Reshape", "Flatten", "Squeeze", "Unsqueeze", wrt=[0])
+def reshape_(n: Call, g: Tensor) -> Tensor:
+    return reshape_like(g, n.inputs[0])
+
+
+@gradient_rule("Transpose")
+def transpose_(n: Call, g: Tensor) -> Tensor:
+    return transpose(g, np.argsort(n.ints("perm")).tolist()) if n.has("perm") else op.Transpose(g)
+
+
+@gradient_rule("Expand", wrt=[0], broadcasts=True)
+def expand(n: Call, g: Tensor) -> Tensor:
+    return g
+
+
+@gradient_rule("Concat")
+def concat(n: Call, g: Tensor) -> Grads:
+    axis = n.int("axis")
+    return op.Split.outputs(len(n.inputs), g, vector(*(dim(x, axis) for x in n.inputs)), axis=axis)
+
+
+@gradient_rule("Split", wrt=[0], all_outputs=True)
+def split(n: Call, gs: Grads) -> Tensor:
+    return op.Concat(*(zeros_like(y) if g is None else g for g, y in zip(gs, n.outputs)), axis=n.int("axis"))
+
+
+@gradient_rule("Slice", wrt=[0])
+def slice_(n: Call, g: Tensor) -> Tensor:
+    x, starts, ends = n.inputs[:3]
+    axes, steps = n.optional(3), n.optional(4)
+    axes = arange(shape_of(starts)) if axes is None else axes
+    return unslice(g, starts, ends, axes, ones_vector(shape_of(starts)) if steps is None else steps, like=x)
+
+
+@gradient_rule("Pad", wrt=[0, 2])
+def pad(n: Call, g: Tensor) -> Grads:
+    (x, pads), axes, mode = n.inputs[:2], n.optional(3), n.string("mode")
+    if mode != "constant":
+        return route_back(g, x, lambda positions: op.Pad(positions, pads, None, axes, mode=mode)), None
+    fill, is_border = n.optional(2), op.Pad(zeros_like(x), pads, 1, axes)
+    return op.Pad(g, -pads, None, axes), None if fill is None else reshape_like(op.ReduceSum(g * is_border), fill)

@@ -1,0 +1,28 @@
+"""The default target: standard operators, in the order that suits onnxruntime."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from onnx_autodiff.passes.dce import erase_dead_code
+from onnx_autodiff.passes.declare import declare_inner_values, shield_outputs
+from onnx_autodiff.passes.identities import remove_identities
+from onnx_autodiff.passes.names import make_names_unique
+from onnx_autodiff.passes.schedule import order_sinks
+from onnx_autodiff.passes.shape_reads import read_sizes_early
+from onnx_autodiff.primitives.registry import lower_primitives
+
+
+def finish(model: ir.Model, gradients: Mapping[ir.Value, ir.Value]) -> None:
+    """Make `model` ready to save. `gradients` maps each new output to the value that it is the gradient of."""
+    erase_dead_code(model)
+    lower_primitives(model)
+    read_sizes_early(model)
+    erase_dead_code(model)
+    remove_identities(model)
+    order_sinks(model.graph, gradients)
+    shield_outputs(model.graph)
+    declare_inner_values(model)
+    make_names_unique(model)

@@ -1,0 +1,126 @@
+"""Deciding what to differentiate, and finding all that stands in the way, before anything is built."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnx_autodiff import rules  # noqa: F401 (fills the rule table)
+from onnx_autodiff.engine import diagnosis
+from onnx_autodiff.engine.activity import Activity, expand_active
+from onnx_autodiff.errors import Blocker, UsageError
+from onnx_autodiff.graph.load import ModelLike
+from onnx_autodiff.prepare.pipeline import prepare, refresh_facts
+from onnx_autodiff.prepare.select import INPUTS, WEIGHTS, Catalogue
+from onnx_autodiff.prepare.weights import NotAWeight
+from onnx_autodiff.primitives.stop import stop_gradient
+from onnx_autodiff.shapes.facts import facts_of
+from onnx_autodiff.shapes.infer import mark_variable
+from onnx_autodiff.transforms.options import GradOptions
+
+FROZEN = "frozen"
+
+
+class NothingToDifferentiate(UsageError):
+    def __init__(self, reason: str, remedy: str) -> None:
+        super().__init__(reason, remedy)
+        self.blocker = Blocker("", "", "", reason, remedy)
+
+    def __str__(self) -> str:
+        return str(self.blocker)
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: ir.Model
+    catalogue: Catalogue
+    wrt: list[ir.Value]
+    of: list[ir.Value]
+    stopped: list[ir.Value]
+    exposed: list[ir.Value]
+    skipped: dict[ir.Value, str]
+    activity: Activity
+    blockers: list[Blocker]
+    warnings: list[str]
+
+
+def make_plan(source: ModelLike, options: GradOptions) -> Plan:
+    model = prepare(source, options.dim, options.input_shape)
+    catalogue = Catalogue(model)
+    of = _in_main_graph(model, "--of", _floats("--of", _select(catalogue, "--of", options.of, catalogue.outputs)))
+    of = of or catalogue.outputs
+    if not of:
+        raise NothingToDifferentiate("the model has no float output", "Name an inner value with --of")
+    exposed = _in_main_graph(model, "--expose", _select(catalogue, "--expose", options.expose))
+    stopped = _floats("--stop-gradient", _select(catalogue, "--stop-gradient", options.stop_gradient))
+    for value in stopped:
+        if value in of:
+            raise UsageError(f"'{value.name}' is both differentiated and stopped. Name other outputs with --of.")
+        stop_gradient(value, model)
+
+    usual = [*catalogue.weights, *catalogue.inputs]
+    frozen = set(_select(catalogue, "--freeze", options.freeze, usual))
+    named = set(_select(catalogue, "--wrt", [s for s in options.wrt if s not in (WEIGHTS, INPUTS)], usual))
+    candidates = _in_main_graph(model, "--wrt", _floats("--wrt", _select(catalogue, "--wrt", options.wrt, usual)))
+    if not options.wrt:
+        has_weights = not expand_active(model, model.graph, catalogue.weights, of).useful.isdisjoint(catalogue.weights)
+        candidates = catalogue.weights if has_weights else catalogue.inputs or catalogue.weights
+    chosen = [value for value in candidates if value not in frozen]
+    if not chosen:
+        cause = "--freeze leaves nothing" if candidates else "the model has no weight and no float input"
+        raise NothingToDifferentiate(f"{cause} to differentiate", "Choose values with --wrt")
+    _forget_numbers(model, chosen)
+
+    activity = expand_active(model, model.graph, chosen, of)
+    wrt = [value for value in chosen if value in activity or value in named]
+    skipped: dict[ir.Value, str] = {value: FROZEN for value in candidates if value in frozen}
+    skipped |= {value: NotAWeight.UNREACHED for value in chosen if value not in activity and value not in named}
+    if not options.wrt or WEIGHTS in options.wrt:
+        skipped |= {value: reason for value, reason in catalogue.stored.items() if reason and value not in named}
+
+    blockers, warnings = diagnosis.blockers(activity), diagnosis.flat_warnings(activity)
+    lost = [value for value in wrt or chosen if value not in activity]
+    if lost and options.allow_zero:
+        wrt, skipped = wrt or chosen, {value: why for value, why in skipped.items() if value not in lost}
+        warnings.append(f"no gradient reaches {diagnosis.some(v.name or '' for v in lost)}, so zeros are returned.")
+    else:
+        remedy = "Leave it out of --wrt, or accept zeros with --allow-zero"
+        blockers += [diagnosis.unreached(value, activity, remedy) for value in lost]
+    return Plan(model, catalogue, wrt, of, stopped, exposed, skipped, activity, blockers, warnings)
+
+
+def _select(
+    catalogue: Catalogue, option: str, selectors: Sequence[str], preferred: Sequence[ir.Value] = ()
+) -> list[ir.Value]:
+    return list(dict.fromkeys(value for text in selectors for value in catalogue.select(text, option, preferred)))
+
+
+def _floats(option: str, values: list[ir.Value]) -> list[ir.Value]:
+    for value in values:
+        if not facts_of(value).is_float:
+            raise UsageError(
+                f"{option} '{value.name}' holds {facts_of(value).dtype.name.lower()}, and only floats have a gradient. "
+                "Name a float value instead, such as the embedding that token ids select."
+            )
+    return values
+
+
+def _in_main_graph(model: ir.Model, option: str, values: list[ir.Value]) -> list[ir.Value]:
+    for value in values:
+        if value.graph is not model.graph:
+            raise UsageError(
+                f"{option} '{value.name}' is computed inside a subgraph or function, which may run any number of "
+                "times. Name a weight, or a value of the main graph."
+            )
+    return values
+
+
+def _forget_numbers(model: ir.Model, wrt: list[ir.Value]) -> None:
+    """A value that is differentiated may be changed, so no rule may take its stored numbers for granted."""
+    known = [value for value in wrt if facts_of(value).content is not None]
+    for value in known:
+        mark_variable(value)
+    if known:
+        refresh_facts(model)

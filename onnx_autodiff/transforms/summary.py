@@ -1,0 +1,80 @@
+"""What a transform did, as plain data for people and for `--json`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+
+import onnx_ir as ir
+
+from onnx_autodiff.graph import manifest
+from onnx_autodiff.graph.scopes import name_of
+from onnx_autodiff.shapes.dims import Symbolic
+from onnx_autodiff.shapes.facts import Kind, facts_of
+from onnx_autodiff.transforms.plan import Plan
+
+
+@dataclass(frozen=True)
+class ValueInfo:
+    """A size is a number, a name, or None if unknown. `shape` is None if the rank is unknown."""
+
+    name: str
+    type: str
+    shape: list[int | str | None] | None
+    role: str
+
+    @property
+    def elements(self) -> int | None:
+        sizes = [size for size in self.shape or () if isinstance(size, int)]
+        return math.prod(sizes) if sizes == self.shape else None
+
+
+@dataclass(frozen=True)
+class Skipped:
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Summary:
+    wrt: list[ValueInfo]
+    of: list[ValueInfo]
+    skipped: list[Skipped]
+    warnings: list[str]
+    inputs: list[ValueInfo] = field(default_factory=list)
+    outputs: list[ValueInfo] = field(default_factory=list)
+
+    def with_interface(self, derived: ir.Model) -> Summary:
+        transform = manifest.read(derived)[-1]
+        roles = {port.name: port.role.value for port in (*transform.inputs, *transform.outputs)}
+        required = [value for value in derived.graph.inputs if not value.is_initializer()]
+        return replace(
+            self,
+            inputs=[describe(value, roles.get(name_of(value), "input")) for value in required],
+            outputs=[describe(value, roles.get(name_of(value), "output")) for value in derived.graph.outputs],
+        )
+
+
+def summarise(plan: Plan) -> Summary:
+    def role(value: ir.Value) -> str:
+        if value in plan.catalogue.stored:
+            return "weight"
+        return "input" if value.is_graph_input() else "output" if value.is_graph_output() else "inner value"
+
+    return Summary(
+        wrt=[describe(value, role(value)) for value in plan.wrt],
+        of=[describe(value, role(value)) for value in plan.of],
+        skipped=[Skipped(name_of(value), str(reason)) for value, reason in plan.skipped.items()],
+        warnings=plan.warnings,
+    )
+
+
+def describe(value: ir.Value, role: str) -> ValueInfo:
+    facts = facts_of(value)
+    if facts.kind is Kind.OTHER:
+        return ValueInfo(name_of(value), "map", None, role)
+    element = "string" if facts.dtype == ir.DataType.STRING else facts.dtype.numpy().name
+    if facts.kind is not Kind.TENSOR:
+        return ValueInfo(name_of(value), f"{facts.kind.value} of {element}", None, role)
+    shape = None if facts.shape is None else [dim.name if isinstance(dim, Symbolic) else dim for dim in facts.shape]
+    return ValueInfo(name_of(value), element, shape, role)
