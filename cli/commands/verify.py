@@ -1,0 +1,111 @@
+"""`onnx-autodiff verify`"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+from click.core import ParameterSource
+
+from ..options import FILE, grad_options, json_option
+from ..render import counted, plain, print_heading, print_json, print_line, print_rows, print_warnings
+
+if TYPE_CHECKING:
+    from onnx_autodiff.graph.load import ModelLike
+    from onnx_autodiff.verification.report import Report
+
+_SHOWN = 8
+_STYLES = {"pass": "bold green", "inconclusive": "bold yellow", "fail": "bold red"}
+
+
+@click.command()
+@click.argument("model", type=FILE)
+@click.argument("derived", type=FILE, required=False)
+@click.option("--data", type=FILE, help="Inputs: an .npz keyed by name, or a test_data_set_0 folder. May be partial.")
+@click.option("--seed", type=int, help="For made-up inputs and directions. Default: 0.")
+@click.option("--rtol", type=float, help="Error allowed, relative to each gradient's norm. Default: 1e-3 in float32.")
+@click.option("--atol", type=float, help="Error allowed in each element on top of that. Default: scaled to the model.")
+@click.option("--provider", metavar="NAME", help="The onnxruntime execution provider. Default: CPUExecutionProvider.")
+@click.option("--custom-ops", type=FILE, multiple=True, metavar="LIBRARY", help="Load custom kernels. Repeats.")
+@click.option("--strict", is_flag=True, help="Exit 4 if a branch was never taken.")
+@click.option("--junit", type=FILE, help="Write a JUnit XML report.")
+@grad_options
+@json_option
+@click.pass_context
+def verify(context: click.Context, /, model: Path, derived: Path | None, as_json: bool, **options: Any) -> None:
+    """Check DERIVED against differences of MODEL. Without DERIVED, differentiate MODEL first.
+
+    Exits 0 for a pass, 1 for a fault, and 4 if something could not be decided.
+    """
+    from onnx_autodiff.errors import InconclusiveError, VerificationError
+
+    given = {k: v for k, v in options.items() if context.get_parameter_source(k) is not ParameterSource.DEFAULT}
+    report = verify_with_progress(model, derived, **given)
+    if as_json:
+        print_json(report.to_json())
+    else:
+        print_report(report)
+    context.exit({"pass": 0, "fail": VerificationError.exit_code}.get(report.status, InconclusiveError.exit_code))
+
+
+def verify_with_progress(model: ModelLike, derived: ModelLike | None, **options: Any) -> Report:
+    """`ad.verify`, with its progress and warnings on standard error."""
+    import warnings
+
+    from onnx_autodiff.errors import AutodiffWarning
+    from onnx_autodiff.verification.verify import verify
+
+    with warnings.catch_warnings(record=True) as caught, _progress() as progress:
+        warnings.simplefilter("always", AutodiffWarning)
+        report = verify(model, derived, progress=progress, **options)
+    print_warnings(str(warning.message) for warning in caught)
+    return report
+
+
+def print_report(report: Report) -> None:
+    tally = Counter(check.status.value for check in report.gradients)
+    counts = ", ".join(f"{count:,} {status}" for status, count in tally.items())
+    print_line(
+        f"{report.status.upper()}: {counted(len(report.gradients), 'gradient')} ({counts})", _STYLES[report.status]
+    )
+    print_heading("Model")
+    print_rows((check.status, str(check) if check.reason else check.name) for check in report.checks)
+    print_heading(f"Gradients, worst first (relative error, {report.rtol:g} allowed)")
+    rows = ((c.status, c.name, "-" if c.error is None else f"{c.error:.1e}", c.reason) for c in report.gradients)
+    print_rows(rows, _SHOWN, " (--json lists all)")
+    inputs = [" ".join(f"{name}{shape}" for name, shape in shapes.items()) for shapes in report.input_shapes]
+    evaluators = [name + f" ({', '.join(ops)})" * ("float32" in name) for name, ops in report.evaluators.items()]
+    for heading, lines in (
+        ("The error first appears at", report.suspects),
+        ("Never taken, so not checked", report.branches_not_taken),
+        ("Inputs", [line if len(line) <= 200 else f"{line[:200]} ..." for line in dict.fromkeys(inputs) if line]),
+        ("Reference", evaluators),
+    ):
+        if lines:
+            print_heading(heading)
+            print_rows(((line,) for line in lines), _SHOWN, " (--json lists all)")
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[str], None]]:
+    """A spinner on a terminal. A log gets one line for each stage, without the counts within it."""
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(stderr=True)
+    if console.is_terminal:
+        with console.status("") as status:
+            yield lambda message: status.update(Text(plain(message)))
+        return
+    stages: set[str] = set()
+
+    def log(message: str) -> None:
+        if (stage := message.partition(" (")[0]) not in stages:
+            stages.add(stage)
+            print_line(stage, to_stderr=True)
+
+    yield log

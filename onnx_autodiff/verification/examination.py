@@ -1,0 +1,154 @@
+"""Running trials until every gradient is decided, and keeping the score."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_autodiff.errors import UsageError
+from onnx_autodiff.graph.scopes import all_nodes, name_of, places, subgraphs
+from onnx_autodiff.verification.contract import Contract
+from onnx_autodiff.verification.inputs import Feeds, InputMaker, by_name
+from onnx_autodiff.verification.judge import Claim, Judge
+from onnx_autodiff.verification.reference.interpreter import Interpreter, NodeError
+from onnx_autodiff.verification.reference.operators import Evaluator
+from onnx_autodiff.verification.report import Check, Status
+from onnx_autodiff.verification.runtime import PLAIN, TUNED, RunError, Session
+from onnx_autodiff.verification.tolerance import default_tolerance
+from onnx_autodiff.verification.trial import ModelFile, Trial
+from onnx_autodiff.verification.values import flatten, shape_of
+
+Progress = Callable[[str], None]
+
+SOURCE_RUNS = "source runs"
+RUNS = "runs on onnxruntime"
+OUTPUTS = "outputs unchanged"
+REFERENCE = "reference matches the source"
+
+_TRIALS = 2
+_SPARE_TRIALS = 2  # For gradients that a kink left undecided.
+_MOST_FAILURES = 10  # One wrong rule spoils every gradient before it, and each takes many runs to confirm.
+
+
+class Examination:
+    def __init__(
+        self,
+        contract: Contract,
+        source: ModelFile,
+        derived: ModelFile,
+        overrides: tuple[float | None, float | None],
+        rng: np.random.Generator,
+        progress: Progress,
+    ) -> None:
+        self.contract, self._source, self._derived = contract, source, derived
+        self._overrides, self._rng, self._progress = overrides, rng, progress
+        self._interpreter = Interpreter(contract.source, contract.stopped, source.runtime)
+        self._verdicts: dict[ir.Value, list[Check]] = defaultdict(list)
+        self._graphs_run: set[ir.Graph] = set()
+        self._defaults = default_tolerance(contract.source)
+        self.tolerance = self._defaults.overridden(*overrides)
+        self.checks: dict[str, Check] = {}
+        self.input_shapes: list[dict[str, object]] = []
+        self.failure: tuple[Trial, ir.Value] | None = None
+
+    def run(self, given: Feeds) -> None:
+        try:
+            maker = InputMaker(self.contract.source, given, Session(self._source.path, self._source.runtime), self._rng)
+        except RunError as error:
+            self._note(SOURCE_RUNS, Status.INCONCLUSIVE, [f"onnxruntime cannot load the source itself: {error}"])
+            return
+        try:
+            for index, feeds in enumerate(itertools.islice(maker, _TRIALS + _SPARE_TRIALS if maker.missing else 1)):
+                self._try(feeds, f"inputs {index + 1}")
+                if self._is_over(index + 1):
+                    break
+        except NodeError as error:
+            self._note(REFERENCE, Status.INCONCLUSIVE, [f"the reference cannot compute {error}"])
+        except RunError as error:
+            if given and not maker.missing and not self.input_shapes:
+                raise UsageError(f"the source does not run on the inputs from --data: {error}.") from error
+            names = ", ".join(f"'{value.name}'" for value in maker.missing)
+            remedy = f". Give {names} with --data" if names else ""
+            self._note(SOURCE_RUNS, Status.INCONCLUSIVE, [f"the source refuses the inputs tried: {error}{remedy}"])
+
+    def gradients(self) -> list[Check]:
+        """One fault condemns a gradient, and otherwise one decided trial clears it."""
+
+        def weight(check: Check) -> tuple[int, float]:
+            return [Status.INCONCLUSIVE, Status.PASS, Status.FAIL].index(check.status), check.error or 0
+
+        unchecked = ([Check(name_of(value), Status.INCONCLUSIVE, "not checked")] for value in self.contract.gradients)
+        rows = [max(self._verdicts[v] or other, key=weight) for v, other in zip(self.contract.gradients, unchecked)]
+        return sorted(rows, key=lambda check: (-check.status.gravity, -(check.error or 0)))
+
+    def evaluators(self) -> dict[str, list[str]]:
+        return {evaluator.value: sorted(names) for evaluator, names in sorted(self._interpreter.replayed.items())}
+
+    def branches_not_taken(self) -> list[str]:
+        """The outermost subgraphs that no trial entered."""
+        model, entered = self.contract.source, self._graphs_run
+        skipped = [g for node in all_nodes(model) if node.graph in entered for g in subgraphs(node) if g not in entered]
+        where = places(model) if skipped else {}
+        return [where[graph] for graph in skipped]
+
+    def judge(self, trial: Trial, claims: list[Claim]) -> Judge:
+        return Judge(trial.objective, claims, self.tolerance, self._rng)
+
+    def _try(self, feeds: Feeds, label: str) -> None:
+        contract = self.contract
+        self._progress(f"{label}: running the source")
+        self.input_shapes.append({name_of(value): shape_of(datum) for value, datum in feeds.items()})
+        source = {setting: self._source.run(by_name(feeds), setting) for setting in (PLAIN, TUNED)}
+        trial = Trial(contract, self._interpreter, feeds, self._rng)
+        self._graphs_run |= trial.record.graphs_run
+        self._progress(f"{label}: running the derived model")
+        try:
+            derived = {setting: self._derived.run(trial.feeds_for(contract), setting) for setting in source}
+        except RunError as error:
+            self._note(RUNS, Status.FAIL, [str(error)])
+            return
+        self._note(RUNS, Status.FAIL, [])
+        rtol = max(self._defaults.rtol, self.tolerance.rtol)
+        self._note(OUTPUTS, Status.FAIL, trial.output_faults(contract, source, derived, rtol))
+        faults = trial.reference_faults(source[PLAIN], list(contract.source.graph.outputs), rtol)
+        if self._note(REFERENCE, Status.INCONCLUSIVE, faults):
+            self._judge_all(trial, [trial.claim(*entry, derived) for entry in contract.gradients.items()], label)
+
+    def _judge_all(self, trial: Trial, results: list[Claim | Check], label: str) -> None:
+        for value, result in zip(self.contract.gradients, results):
+            if isinstance(result, Check):
+                self._verdicts[value].append(result)
+        claims = [result for result in results if isinstance(result, Claim)]
+        self._fit_tolerance_to_reference(trial, claims)
+        self._progress(f"{label}: comparing gradients")
+        failures = 0
+        for done, (value, check) in enumerate(self.judge(trial, claims).verdicts(claims), start=1):
+            self._progress(f"{label}: comparing gradients ({done} of {len(claims)} done)")
+            self._verdicts[value].append(check)
+            if check.status is Status.FAIL:
+                self.failure, failures = self.failure or (trial, value), failures + 1
+            if failures == _MOST_FAILURES:
+                break
+
+    def _fit_tolerance_to_reference(self, trial: Trial, claims: list[Claim]) -> None:
+        """A replay that moves nothing shows whether any gradient must pass through a float32 kernel."""
+        values = trial.record.values
+        self._interpreter.replay(trial.record, {c.value: np.zeros(flatten(values[c.value]).size) for c in claims})
+        if Evaluator.FLOAT32 in self._interpreter.replayed:
+            self.tolerance = self._defaults.for_float32_reference().overridden(*self._overrides)
+
+    def _is_over(self, trials: int) -> bool:
+        statuses = {check.status for check in self.gradients()}
+        if Status.FAIL in statuses or any(check.status is not Status.PASS for check in self.checks.values()):
+            return True
+        return trials >= _TRIALS and Status.INCONCLUSIVE not in statuses
+
+    def _note(self, name: str, status: Status, faults: Iterable[str]) -> bool:
+        """Record a check that has this status if there is a fault, and say whether it passed."""
+        fault = next(iter(faults), None)
+        self.checks[name] = Check(name, Status.PASS) if fault is None else Check(name, status, fault)
+        return fault is None

@@ -1,0 +1,69 @@
+"""Putting models on disk for onnxruntime, and checking them there."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnx_autodiff.graph import state
+from onnx_autodiff.graph.edit import copy_model
+from onnx_autodiff.graph.load import ModelLike
+from onnx_autodiff.graph.save import save
+from onnx_autodiff.graph.scopes import name_of
+from onnx_autodiff.graph.tensors import read, stored_tensor
+from onnx_autodiff.passes.names import make_names_unique
+from onnx_autodiff.verification.contract import Contract
+from onnx_autodiff.verification.draws import is_random, pin_draws
+from onnx_autodiff.verification.report import Check, Status
+
+VALID = "valid ONNX"
+STATE = "starting state"
+
+
+def stage(model: ir.Model, path: Path, seed: int, original: ModelLike | None = None) -> Path:
+    """A file that holds `model`, with its draws pinned. That is the user's own file, wherever it can be."""
+    if is_random(model):
+        model = copy_model(model)
+        make_names_unique(model)
+        pin_draws(model, seed)
+    elif isinstance(original, str | os.PathLike) and _is_plain_file(Path(original)):
+        return Path(original)
+    save(model, path)
+    return path
+
+
+def check_validity(source: Path, derived: Path) -> Check:
+    """Some published models fail the checker and yet run, and what is derived from them cannot do better."""
+    for thorough in (True, False):
+        if (complaint := _complaint(derived, thorough)) is None:
+            return Check(VALID, Status.PASS)
+        if _complaint(source, thorough) is None:
+            return Check(VALID, Status.FAIL, f"ONNX's checker accepts the source, but not this model: {complaint}")
+    return Check(VALID, Status.PASS, "ONNX's checker refuses the source too")
+
+
+def check_state(contract: Contract, derived: ir.Model) -> list[Check]:
+    carried = state.carried_by(derived)
+    compared = {value: carried[port] for value, port in contract.weights.items() if port in carried}
+    for value, array in compared.items():
+        tensor = stored_tensor(value)
+        if tensor is not None and not np.array_equal(array, read(tensor), equal_nan=True):
+            return [Check(STATE, Status.FAIL, f"'{name_of(value)}' does not start as the source's weight")]
+    return [Check(STATE, Status.PASS)] if compared else []
+
+
+def _is_plain_file(path: Path) -> bool:
+    """onnxruntime reads no text format, and the checker follows no link to external data."""
+    return path.suffix == ".onnx" and not path.is_symlink()
+
+
+def _complaint(path: Path, thorough: bool) -> str | None:
+    try:
+        onnx.checker.check_model(path, full_check=thorough)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
+        return " ".join(str(error).split())[:400]
+    return None

@@ -1,0 +1,84 @@
+"""Running models on stock onnxruntime."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnxruntime as ort
+
+from onnx_autodiff.errors import UsageError
+from onnx_autodiff.verification.values import Datum
+
+CPU = "CPUExecutionProvider"
+
+_FATAL_ONLY = 4  # Errors come back as exceptions, so logging them would say everything twice.
+
+
+class RunError(Exception):
+    """A model cannot be loaded, or cannot be run on these inputs."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    optimize: bool
+    threads: int
+
+    def __str__(self) -> str:
+        return f"graph optimizer {'on' if self.optimize else 'off'}, {self.threads} thread{'s' * (self.threads > 1)}"
+
+
+PLAIN, TUNED = Setting(optimize=False, threads=1), Setting(optimize=True, threads=4)
+
+
+@dataclass(frozen=True)
+class Runtime:
+    provider: str = CPU
+    custom_ops: tuple[Path, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.provider not in (available := ort.get_available_providers()):
+            raise UsageError(f"--provider: this onnxruntime has no {self.provider}. It has {', '.join(available)}.")
+        self.options(PLAIN)
+
+    def options(self, setting: Setting) -> ort.SessionOptions:
+        options = ort.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        options.intra_op_num_threads = setting.threads
+        # Many sessions are alive at once. An idle one must hold neither memory nor a core.
+        options.enable_cpu_mem_arena = False
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if not setting.optimize:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        for library in self.custom_ops:
+            try:
+                options.register_custom_ops_library(str(library.absolute()))
+            except Exception as error:
+                raise UsageError(f"--custom-ops: cannot load {library}: {_plain(error)}.") from error
+        return options
+
+
+class Session:
+    """onnxruntime's exceptions share no base class, so this turns each into a `RunError`."""
+
+    def __init__(self, model: Path | bytes, runtime: Runtime, setting: Setting = PLAIN) -> None:
+        options = runtime.options(setting)
+        try:
+            self._session = ort.InferenceSession(model, options, [runtime.provider], enable_fallback=False)
+        except Exception as error:
+            raise RunError(_plain(error)) from error
+        self._outputs = [output.name for output in self._session.get_outputs()]
+
+    def run(self, feeds: Mapping[str, Datum]) -> dict[str, Datum]:
+        try:
+            return dict(zip(self._outputs, self._session.run(None, feeds)))
+        except Exception as error:
+            raise RunError(_plain(error)) from error
+
+
+def _plain(error: Exception) -> str:
+    """The message without its status code, scratch path and C++ source locations."""
+    noise = r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:|\S+\.(?:cc|h):\d+ (?:.*?\) (?:const )?)?"
+    return " ".join(re.sub(noise, "", str(error)).split())[:400].rstrip(".")
