@@ -5,21 +5,23 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.errors import UsageError
 from onnx_autodiff.graph.scopes import all_nodes, name_of, places, subgraphs
+from onnx_autodiff.verification.anchors import Anchors
 from onnx_autodiff.verification.contract import Contract
 from onnx_autodiff.verification.inputs import Feeds, InputMaker, by_name
 from onnx_autodiff.verification.judge import Claim, Judge
 from onnx_autodiff.verification.reference.interpreter import Interpreter, NodeError
 from onnx_autodiff.verification.reference.operators import Evaluator
 from onnx_autodiff.verification.report import Check, Status
-from onnx_autodiff.verification.runtime import PLAIN, TUNED, RunError, Session
+from onnx_autodiff.verification.runtime import PLAIN, TUNED, ModelFile, RunError, Session, Setting
 from onnx_autodiff.verification.tolerance import default_tolerance
-from onnx_autodiff.verification.trial import ModelFile, Trial
+from onnx_autodiff.verification.trial import Outputs, Trial
 from onnx_autodiff.verification.values import flatten, shape_of
 
 Progress = Callable[[str], None]
@@ -34,26 +36,35 @@ _SPARE_TRIALS = 2  # For gradients that a kink left undecided.
 _MOST_FAILURES = 10  # One wrong rule spoils every gradient before it, and each takes many runs to confirm.
 
 
+@dataclass(frozen=True)
+class Failure:
+    trial: Trial
+    settings: tuple[Setting, ...]
+    value: ir.Value
+
+
 class Examination:
     def __init__(
         self,
         contract: Contract,
         source: ModelFile,
         derived: ModelFile,
+        anchors: Anchors,
         overrides: tuple[float | None, float | None],
         rng: np.random.Generator,
         progress: Progress,
     ) -> None:
         self.contract, self._source, self._derived = contract, source, derived
         self._overrides, self._rng, self._progress = overrides, rng, progress
-        self._interpreter = Interpreter(contract.source, contract.stopped, source.runtime)
+        self._anchors = anchors
         self._verdicts: dict[ir.Value, list[Check]] = defaultdict(list)
         self._graphs_run: set[ir.Graph] = set()
         self._defaults = default_tolerance(contract.source)
+        self._interpreter = Interpreter(contract.source, contract.stopped, source.runtime, self._defaults.rtol)
         self.tolerance = self._defaults.overridden(*overrides)
         self.checks: dict[str, Check] = {}
         self.input_shapes: list[dict[str, object]] = []
-        self.failure: tuple[Trial, ir.Value] | None = None
+        self.failure: Failure | None = None
 
     def run(self, given: Feeds) -> None:
         try:
@@ -96,7 +107,7 @@ class Examination:
         return [where[graph] for graph in skipped]
 
     def judge(self, trial: Trial, claims: list[Claim]) -> Judge:
-        return Judge(trial.objective, claims, self.tolerance, self._rng)
+        return Judge(trial.objective(), claims, self.tolerance, self._rng)
 
     def _try(self, feeds: Feeds, label: str) -> None:
         contract = self.contract
@@ -114,30 +125,49 @@ class Examination:
         self._note(RUNS, Status.FAIL, [])
         rtol = max(self._defaults.rtol, self.tolerance.rtol)
         self._note(OUTPUTS, Status.FAIL, trial.output_faults(contract, source, derived, rtol))
-        faults = trial.reference_faults(source[PLAIN], list(contract.source.graph.outputs), rtol)
-        if self._note(REFERENCE, Status.INCONCLUSIVE, faults):
-            self._judge_all(trial, [trial.claim(*entry, derived) for entry in contract.gradients.items()], label)
-
-    def _judge_all(self, trial: Trial, results: list[Claim | Check], label: str) -> None:
-        for value, result in zip(self.contract.gradients, results):
-            if isinstance(result, Check):
-                self._verdicts[value].append(result)
-        claims = [result for result in results if isinstance(result, Claim)]
-        self._fit_tolerance_to_reference(trial, claims)
+        outputs = list(contract.source.graph.outputs)
         self._progress(f"{label}: comparing gradients")
-        failures = 0
-        for done, (value, check) in enumerate(self.judge(trial, claims).verdicts(claims), start=1):
-            self._progress(f"{label}: comparing gradients ({done} of {len(claims)} done)")
-            self._verdicts[value].append(check)
-            if check.status is Status.FAIL:
-                self.failure, failures = self.failure or (trial, value), failures + 1
-            if failures == _MOST_FAILURES:
-                break
+        self._fit_tolerance_to_reference(trial)
+        views = [(trial, derived)]
+        if self._anchors:
+            if not any(trial.reference_faults(source[PLAIN], outputs, rtol)) and self._accept_all(trial, derived):
+                self._note(REFERENCE, Status.INCONCLUSIVE, [])
+                return
+            seen = {s: self._anchors.observe(trial.feeds_for(contract), s, derived[s], rtol) for s in derived}
+            views = [(trial.anchored(seen[setting]), {setting: derived[setting]}) for setting in derived]
+        if self._note(REFERENCE, Status.INCONCLUSIVE, views[0][0].reference_faults(source[PLAIN], outputs, rtol)):
+            self._judge_each(views, label)
 
-    def _fit_tolerance_to_reference(self, trial: Trial, claims: list[Claim]) -> None:
+    def _accept_all(self, trial: Trial, derived: Outputs) -> bool:
+        claims, malformed = trial.claims(self.contract.gradients, derived)
+        passes = None if malformed else self.judge(trial, claims).accepts(claims)
+        for claim, check in zip(claims, passes or ()):
+            self._verdicts[claim.value].append(check)
+        return passes is not None
+
+    def _judge_each(self, views: list[tuple[Trial, Outputs]], label: str) -> None:
+        """A gradient passes this trial only if it does so under every setting."""
+        found: dict[ir.Value, list[Check]] = defaultdict(list)
+        for trial, derived in views:
+            claims, malformed = trial.claims(self.contract.gradients, derived)
+            failures = 0
+            verdicts = itertools.chain(malformed.items(), self.judge(trial, claims).verdicts(claims))
+            for done, (value, check) in enumerate(verdicts, start=1):
+                self._progress(f"{label}: comparing gradients ({done} of {len(self.contract.gradients)} done)")
+                found[value].append(check)
+                if check.status is Status.FAIL:
+                    self.failure, failures = self.failure or Failure(trial, tuple(derived), value), failures + 1
+                if failures == _MOST_FAILURES:
+                    break
+            if failures:
+                break
+        for value, checks in found.items():
+            self._verdicts[value].append(max(checks, key=lambda check: (check.status.gravity, check.error or 0)))
+
+    def _fit_tolerance_to_reference(self, trial: Trial) -> None:
         """A replay that moves nothing shows whether any gradient must pass through a float32 kernel."""
         values = trial.record.values
-        self._interpreter.replay(trial.record, {c.value: np.zeros(flatten(values[c.value]).size) for c in claims})
+        self._interpreter.replay(trial.record, {v: np.zeros(flatten(values[v]).size) for v in self.contract.gradients})
         if Evaluator.FLOAT32 in self._interpreter.replayed:
             self.tolerance = self._defaults.for_float32_reference().overridden(*self._overrides)
 

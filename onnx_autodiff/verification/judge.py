@@ -19,7 +19,7 @@ from onnx_autodiff.graph.scopes import name_of
 from onnx_autodiff.graph.tensors import Array
 from onnx_autodiff.verification.objective import Direction, Objective, Slope
 from onnx_autodiff.verification.report import Check, Status
-from onnx_autodiff.verification.runtime import Setting
+from onnx_autodiff.verification.runtime import TUNED, Setting
 from onnx_autodiff.verification.tolerance import Tolerance
 from onnx_autodiff.verification.values import dot, flatten, norm
 
@@ -74,12 +74,17 @@ class Judge:
         """Judge all at once, and split only on a mismatch. Earlier claims are decided first."""
         if len(claims) == 1:
             yield claims[0].value, self._examine(claims[0])
-        elif (error := self._joint_error(claims)) <= _AGREES:
-            for claim in claims:
-                yield claim.value, Check(name_of(claim.value), Status.PASS, error=error * self._tolerance.rtol)
+        elif (passes := self.accepts(claims)) is not None:
+            yield from zip((claim.value for claim in claims), passes)
         else:
             yield from self.verdicts(claims[: len(claims) // 2])
             yield from self.verdicts(claims[len(claims) // 2 :])
+
+    def accepts(self, claims: Sequence[Claim]) -> list[Check] | None:
+        """A pass for every claim, if probing them all at once finds no mismatch."""
+        if (error := self._joint_error(claims)) > _AGREES:
+            return None
+        return [Check(name_of(claim.value), Status.PASS, error=error * self._tolerance.rtol) for claim in claims]
 
     def _joint_error(self, claims: Sequence[Claim]) -> float:
         if not all(claim.is_finite for claim in claims):
@@ -114,7 +119,7 @@ class Judge:
                 Status.INCONCLUSIVE, "at these inputs, rounding alone moves the gradient this much", relative
             )
         wrong = [setting for setting in errors if errors[setting] > 1]
-        only = f", only with {wrong[0]}" if len(wrong) < len(errors) else ""
+        only = f", only with {wrong[0]}" if wrong == [TUNED] or len(wrong) < len(errors) else ""
         what = "is zero, but the source's is not" if not claim.norm else f"is off by {relative:.2g} of its norm"
         return verdict(Status.FAIL, f"the gradient {what}{only}", relative)
 

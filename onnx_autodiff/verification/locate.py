@@ -9,11 +9,9 @@ import onnx_ir as ir
 from onnx_autodiff.graph.scopes import name_of, operator_name, reads
 from onnx_autodiff.shapes.facts import facts_of
 from onnx_autodiff.verification.contract import Contract
-from onnx_autodiff.verification.examination import Examination
-from onnx_autodiff.verification.judge import Claim
+from onnx_autodiff.verification.examination import Examination, Failure
 from onnx_autodiff.verification.report import Status
-from onnx_autodiff.verification.runtime import PLAIN, TUNED
-from onnx_autodiff.verification.trial import ModelFile, Trial
+from onnx_autodiff.verification.runtime import ModelFile
 
 # Derives the source again, for the gradients of the named values.
 Derive = Callable[[list[str]], tuple[Contract, ModelFile]]
@@ -21,16 +19,15 @@ Derive = Callable[[list[str]], tuple[Contract, ModelFile]]
 _MOST_SUSPECTS = 3
 
 
-def locate(examination: Examination, trial: Trial, failed: ir.Value, derive: Derive) -> list[str]:
-    """Judge each value between `failed` and the seeds, latest first.
+def locate(examination: Examination, failure: Failure, derive: Derive) -> list[str]:
+    """Judge each value between the failed one and the seeds, latest first.
 
     The readers of the first wrong one were all given right gradients, so one of them made the error.
     """
-    path = _values_between(examination.contract, failed)
+    trial, path = failure.trial, _values_between(examination.contract, failure.value)
     contract, file = derive(list(map(name_of, path)))
-    outputs = {setting: file.run(trial.feeds_for(contract), setting) for setting in (PLAIN, TUNED)}
-    results = (trial.claim(value, contract.gradients[value], outputs) for value in path)
-    claims = [result for result in results if isinstance(result, Claim)]
+    outputs = {setting: file.run(trial.feeds_for(contract), setting) for setting in failure.settings}
+    claims, _ = trial.claims({value: contract.gradients[value] for value in path}, outputs)
     verdicts = examination.judge(trial, claims).verdicts(claims)
     wrong = next((value for value, check in verdicts if check.status is Status.FAIL), None)
     producers = dict.fromkeys(node for value in path if (node := value.producer()) is not None)

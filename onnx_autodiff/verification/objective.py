@@ -54,7 +54,7 @@ class Objective:
         data = {value: self.record.values[value] for value in leaves if is_float(self.record.values[value])}
         shifts = {value: rounding * _inexact_part(datum, rng) for value, datum in data.items()}
         points = ({v: unflatten(flatten(x) + sign * shifts[v], x) for v, x in data.items()} for sign in (1, -1))
-        records = (self._interpreter.record({**self.record.given, **point}) for point in points)
+        records = (self._interpreter.record({**self.record.given, **point}, self.record.anchors) for point in points)
         return [Objective(self._interpreter, record, self._seeds) for record in records]
 
     def _change(self, direction: Direction, step: float) -> float:

@@ -78,6 +78,19 @@ class Session:
             raise RunError(_plain(error)) from error
 
 
+@dataclass(frozen=True)
+class ModelFile:
+    path: Path
+    runtime: Runtime
+
+    def run(self, feeds: dict[str, Datum], setting: Setting) -> dict[str, Datum]:
+        """In a fresh session, so that random nodes start from their seeds."""
+        try:
+            return Session(self.path, self.runtime, setting).run(feeds)
+        except RunError as error:
+            raise RunError(f"{error} ({setting})") from error
+
+
 def _plain(error: Exception) -> str:
     """The message without its status code, scratch path and C++ source locations."""
     noise = r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:|\S+\.(?:cc|h):\d+ (?:.*?\) (?:const )?)?"

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -18,7 +17,7 @@ from onnx_autodiff.verification.judge import Claim
 from onnx_autodiff.verification.objective import Objective
 from onnx_autodiff.verification.reference.interpreter import Interpreter
 from onnx_autodiff.verification.report import Check, Status
-from onnx_autodiff.verification.runtime import RunError, Runtime, Session, Setting
+from onnx_autodiff.verification.runtime import PLAIN, TUNED, Setting
 from onnx_autodiff.verification.values import (
     Datum,
     as_float,
@@ -34,26 +33,20 @@ from onnx_autodiff.verification.values import (
 Outputs = dict[Setting, dict[str, Datum]]
 
 
-@dataclass(frozen=True)
-class ModelFile:
-    path: Path
-    runtime: Runtime
-
-    def run(self, feeds: dict[str, Datum], setting: Setting) -> dict[str, Datum]:
-        """In a fresh session, so that random nodes start from their seeds."""
-        try:
-            return Session(self.path, self.runtime, setting).run(feeds)
-        except RunError as error:
-            raise RunError(f"{error} ({setting})") from error
-
-
 class Trial:
     def __init__(self, contract: Contract, interpreter: Interpreter, feeds: Feeds, rng: np.random.Generator) -> None:
-        self.feeds = feeds
+        self.feeds, self._interpreter = feeds, interpreter
         self.record = interpreter.record(feeds)
         self._seeds = {value: self._seed(value, port, rng) for value, port in contract.seeds.items()}
-        flat_seeds = {value: flatten(as_float(seed)) for value, seed in self._seeds.items()}
-        self.objective = Objective(interpreter, self.record, flat_seeds)
+
+    def objective(self) -> Objective:
+        seeds = {value: flatten(as_float(seed)) for value, seed in self._seeds.items()}
+        return Objective(self._interpreter, self.record, seeds)
+
+    def anchored(self, anchors: dict[ir.Value, Array]) -> Trial:
+        trial = copy.copy(self)
+        trial.record = self._interpreter.record(self.feeds, anchors)
+        return trial
 
     def feeds_for(self, contract: Contract) -> dict[str, Datum]:
         """The inputs of a model derived under `contract`."""
@@ -70,15 +63,23 @@ class Trial:
 
     def output_faults(self, contract: Contract, source: Outputs, derived: Outputs, rtol: float) -> Iterator[str]:
         exposed = {port: _typed(self.record.values[value], value) for value, port in contract.exposed.items()}
+        # The optimizer may change a quantized source's own outputs, and need not change both models alike.
+        drift = max((distance(y, source[PLAIN][name]) for name, y in source[TUNED].items() if is_float(y)), default=0)
         for setting, outputs in derived.items():
+            allowed = rtol + 2 * drift if setting.optimize else rtol
             for name, wanted in (exposed | source[setting]).items():
                 if name not in outputs:
                     yield f"the source's output '{name}' is missing"
-                elif (gap := distance(outputs[name], wanted)) > rtol:
+                elif (gap := distance(outputs[name], wanted)) > allowed:
                     yield f"'{name}' differs from the source's{_by(gap)} ({setting})"
 
-    def claim(self, value: ir.Value, port: str, derived: Outputs) -> Claim | Check:
-        """The claimed gradient, or the verdict on one that does not even have the right form."""
+    def claims(self, ports: dict[ir.Value, str], derived: Outputs) -> tuple[list[Claim], dict[ir.Value, Check]]:
+        """The claimed gradients, and the verdicts on those that do not even have the right form."""
+        results = {value: self._claim(value, port, derived) for value, port in ports.items()}
+        malformed = {value: result for value, result in results.items() if isinstance(result, Check)}
+        return [result for result in results.values() if isinstance(result, Claim)], malformed
+
+    def _claim(self, value: ir.Value, port: str, derived: Outputs) -> Claim | Check:
         wanted = _form(self.record.values[value], facts_of(value).dtype.numpy())
         for outputs in derived.values():
             if port not in outputs:

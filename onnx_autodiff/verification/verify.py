@@ -17,6 +17,7 @@ from onnx_autodiff.graph import manifest, state
 from onnx_autodiff.graph.load import ModelLike, PathLike, source_files, working_copy
 from onnx_autodiff.graph.save import check_destination
 from onnx_autodiff.transforms.grad import grad
+from onnx_autodiff.verification.anchors import Anchors
 from onnx_autodiff.verification.contract import Contract, contract_of, read_contract
 from onnx_autodiff.verification.data import DataLike, read_data
 from onnx_autodiff.verification.draws import pin_draws
@@ -26,9 +27,8 @@ from onnx_autodiff.verification.junit import write_junit
 from onnx_autodiff.verification.locate import locate
 from onnx_autodiff.verification.reference.foreign import expand_foreign
 from onnx_autodiff.verification.report import Check, Report, Status
-from onnx_autodiff.verification.runtime import CPU, RunError, Runtime
+from onnx_autodiff.verification.runtime import CPU, ModelFile, RunError, Runtime
 from onnx_autodiff.verification.tolerance import check_overrides
-from onnx_autodiff.verification.trial import ModelFile
 
 
 def verify(
@@ -79,7 +79,8 @@ def verify(
         tell("checking the file")
         files = on_disk(source, "source.onnx", model), on_disk(candidate, "derived.onnx", derived)
         checks = [check_validity(files[0].path, files[1].path), *check_state(contract, candidate)]
-        examination = Examination(contract, *files, (rtol, atol), np.random.default_rng(seed), tell)
+        anchors = Anchors(contract.source, candidate, lambda revealing: on_disk(revealing, "revealing.onnx"))
+        examination = Examination(contract, *files, anchors, (rtol, atol), np.random.default_rng(seed), tell)
         examination.run(given)
 
         def derive(wrt: list[str]) -> tuple[Contract, ModelFile]:
@@ -90,7 +91,7 @@ def verify(
         if derived is None and examination.failure is not None:
             tell("finding where the error first appears")
             with contextlib.suppress(AutodiffError, RunError):  # The failure stands, with or without its place.
-                suspects = locate(examination, *examination.failure, derive)
+                suspects = locate(examination, examination.failure, derive)
 
     report = _report(examination, checks, suspects, strict)
     if junit is not None:

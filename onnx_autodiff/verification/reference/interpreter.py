@@ -26,7 +26,7 @@ from onnx_autodiff.verification.reference.pieces import PIECES
 from onnx_autodiff.verification.reference.registry import Visit, listed
 from onnx_autodiff.verification.reference.single import NodeSession
 from onnx_autodiff.verification.runtime import RunError, Runtime
-from onnx_autodiff.verification.values import Datum, as_float, flatten, is_float, unflatten
+from onnx_autodiff.verification.values import Datum, as_float, distance, flatten, is_float, unflatten
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,13 @@ class Trace:
 
     steps: dict[ir.Node, Step] = field(default_factory=dict)
     stopped: dict[ir.Value, Datum] = field(default_factory=dict)
+    anchored: dict[ir.Value, Array] = field(default_factory=dict)  # What was computed, where an anchor replaced it.
 
 
 @dataclass(frozen=True)
 class Record:
     given: Mapping[ir.Value, Datum]
+    anchors: Mapping[ir.Value, Array]
     values: dict[ir.Value, Datum]
     trace: Trace
     graphs_run: set[ir.Graph]
@@ -62,29 +64,36 @@ class NodeError(RunError):
 
 
 class Interpreter:
-    def __init__(self, model: ir.Model, stopped: Iterable[ir.Value], runtime: Runtime) -> None:
-        self.model, self.stopped, self.runtime = model, frozenset(stopped), runtime
+    def __init__(self, model: ir.Model, stopped: Iterable[ir.Value], runtime: Runtime, rtol: float) -> None:
+        self.model, self.stopped, self.runtime, self.rtol = model, frozenset(stopped), runtime, rtol
         self.replayed: dict[Evaluator, set[str]] = defaultdict(set)  # The operators that each evaluator varied.
         self.methods: dict[tuple[object, ...], Method | ir.Graph] = {}
         self.stored = functools.cache(_stored)
         self.captures = functools.cache(_captures)
 
-    def record(self, given: Mapping[ir.Value, Datum]) -> Record:
-        """`given` holds the inputs, and may replace stored tensors."""
+    def record(self, given: Mapping[ir.Value, Datum], anchors: Mapping[ir.Value, Array] | None = None) -> Record:
+        """`given` holds the inputs, and may replace stored tensors. An anchor replaces a value within `rtol` of it."""
         given = {value: as_float(datum) for value, datum in given.items()}
-        run = _Run(self, given, {})
-        return Record(given, run.values, run.main(None), run.graphs_run)
+        anchors = {value: as_float(datum) for value, datum in (anchors or {}).items()}
+        run = _Run(self, given, anchors, {})
+        return Record(given, anchors, run.values, run.main(None), run.graphs_run)
 
     def replay(self, record: Record, offsets: Mapping[ir.Value, Array]) -> dict[ir.Value, Datum]:
         """Every value, after adding a flat offset to each of some values of the main graph."""
-        run = _Run(self, record.given, offsets)
+        run = _Run(self, record.given, record.anchors, offsets)
         run.main(record.trace)
         return run.values
 
 
 class _Run:
-    def __init__(self, owner: Interpreter, given: Mapping[ir.Value, Datum], offsets: Mapping[ir.Value, Array]) -> None:
-        self._owner, self._given, self._offsets = owner, given, offsets
+    def __init__(
+        self,
+        owner: Interpreter,
+        given: Mapping[ir.Value, Datum],
+        anchors: Mapping[ir.Value, Array],
+        offsets: Mapping[ir.Value, Array],
+    ) -> None:
+        self._owner, self._given, self._anchors, self._offsets = owner, given, anchors, offsets
         self._generators: dict[tuple[ir.Node, ...], NodeSession] = {}
         self.values: dict[ir.Value, Datum] = {}
         self.graphs_run: set[ir.Graph] = set()
@@ -100,6 +109,8 @@ class _Run:
 
         def define(value: ir.Value, datum: Datum) -> None:
             datum = self._given.get(value, datum)
+            if value in self._anchors:
+                datum = self._anchor(value, datum, trace, past)
             if value in self._owner.stopped:
                 datum = trace.stopped[value] = datum if past is None else past.stopped[value]
             if value in self._offsets:
@@ -118,6 +129,15 @@ class _Run:
             for value, datum in zip(node.outputs, step.outputs):
                 define(value, datum)
         return trace
+
+    def _anchor(self, value: ir.Value, datum: Array, trace: Trace, past: Trace | None) -> Datum:
+        anchor = self._anchors[value]
+        if past is None and np.isfinite(anchor).all() and distance(datum, anchor) <= self._owner.rtol:
+            trace.anchored[value] = datum
+            return anchor
+        if past is None or value not in past.anchored:
+            return datum
+        return anchor if datum is past.anchored[value] else np.asarray(anchor + (datum - past.anchored[value]))
 
     def _step(self, node: ir.Node, scope: Scope, then: Step | None) -> Step:
         inputs = [None if value is None else self.values[value] for value in node.inputs]

@@ -12,6 +12,7 @@ import numpy as np
 from onnx_autodiff.graph.attributes import Attributes
 from onnx_autodiff.graph.tensors import Array
 from onnx_autodiff.verification.reference.registry import Kernel, Visit, registrar
+from onnx_autodiff.verification.reference.windows import each_tap, sliding_axes
 
 # Like kernels, but called with the recorded `Visit` before the inputs.
 PIECES: dict[str, Kernel] = {}
@@ -40,6 +41,16 @@ def clip(n: Attributes, then: Visit, x: Array, low: Array | None = None, high: A
     if low is not None:
         x, before = np.where(before < then.inputs[1], low, x), np.maximum(before, then.inputs[1])
     return x if high is None else np.where(before > then.inputs[2], high, x)
+
+
+@piece("MaxPool")
+def max_pool(n: Attributes, then: Visit, x: Array) -> tuple[Array, ...]:
+    maxima, *indices = then.outputs
+    y = maxima.copy()
+    # Backwards, so that the first of several equal pixels is written last.
+    for _, stops, pixels in reversed(list(each_tap(list(sliding_axes(n, x.shape[2:], n.ints("kernel_shape")))))):
+        np.copyto(y[stops], x[pixels], where=then.inputs[0][pixels] == maxima[stops])
+    return y, *indices
 
 
 @piece("Dropout")

@@ -32,7 +32,7 @@ class Axis:
         return np.arange(self.stops)[:, None] * self.stride + np.arange(self.taps) * self.dilation - self.before
 
 
-def _axes(n: Attributes, sizes: Sequence[int], window: Sequence[int]) -> Iterator[Axis]:
+def sliding_axes(n: Attributes, sizes: Sequence[int], window: Sequence[int]) -> Iterator[Axis]:
     for size, (taps, stride, dilation, before, after) in zip(sizes, _settings(n, window)):
         span = (taps - 1) * dilation + 1
         if n.string("auto_pad").startswith("SAME"):
@@ -71,7 +71,7 @@ def _share(n: Attributes, padding: int) -> tuple[int, int]:
     return before, padding - before
 
 
-def _taps(axes: Sequence[Axis]) -> Iterator[tuple[Any, Any, Any]]:
+def each_tap(axes: Sequence[Axis]) -> Iterator[tuple[Any, Any, Any]]:
     """For each tap: its index in the kernel, the stops at which it lies in the image, and the pixels there."""
 
     def along(axis: Axis) -> Iterator[tuple[int, slice, slice]]:
@@ -100,10 +100,10 @@ def _biased(shape: Sequence[int], bias: Array | None) -> Array:
 
 @kernel("Conv")
 def conv(n: Attributes, x: Array, w: Array, bias: Array | None = None) -> Array:
-    axes = list(_axes(n, x.shape[2:], w.shape[2:]))
+    axes = list(sliding_axes(n, x.shape[2:], w.shape[2:]))
     y = _biased((len(x), len(w), *(axis.stops for axis in axes)), bias)
     grouped = w.reshape(n.int("group"), -1, *w.shape[1:])
-    for tap, stops, pixels in _taps(axes):
+    for tap, stops, pixels in each_tap(axes):
         y[stops] += _mix(grouped[tap], x[pixels])
     return y
 
@@ -113,17 +113,17 @@ def conv_transpose(n: Attributes, x: Array, w: Array, bias: Array | None = None)
     axes = list(_transposed_axes(n, x.shape[2:], w.shape[2:]))
     y = _biased((len(x), w.shape[1] * n.int("group"), *(axis.size for axis in axes)), bias)
     grouped = w.reshape(n.int("group"), -1, *w.shape[1:]).swapaxes(1, 2)
-    for tap, stops, pixels in _taps(axes):
+    for tap, stops, pixels in each_tap(axes):
         y[pixels] += _mix(grouped[tap], x[stops])
     return y
 
 
 def _pool(n: Attributes, x: Array, *, average: bool) -> Array:
     """Sum one axis after another, which stays cheap even for a window far larger than the image."""
-    for index, axis in enumerate(_axes(n, x.shape[2:], n.ints("kernel_shape")), start=2):
+    for index, axis in enumerate(sliding_axes(n, x.shape[2:], n.ints("kernel_shape")), start=2):
         rows = np.moveaxis(x, index, -1)
         sums = np.zeros((*rows.shape[:-1], axis.stops))
-        for _, stops, pixels in _taps([axis]):
+        for _, stops, pixels in each_tap([axis]):
             sums[stops] += rows[pixels]
         if average:
             low, high = (-axis.before, axis.size + axis.after) if n.int("count_include_pad") else (0, axis.size)

@@ -1,0 +1,63 @@
+"""Letting the reference decide as the derived model did.
+
+Among millions of Relus, a few fall on one side in float32 and on the other in float64, and a single one can move a
+right gradient by a percent. So the inputs of such nodes are read from a run of the derived model. The reference adopts
+each, but only if it is its own value up to rounding.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from onnx_autodiff.graph.edit import copy_model
+from onnx_autodiff.graph.scopes import name_of, operator_name
+from onnx_autodiff.graph.tensors import Array
+from onnx_autodiff.shapes.facts import facts_of
+from onnx_autodiff.verification.runtime import ModelFile, RunError, Setting
+from onnx_autodiff.verification.values import Datum, distance
+
+_DECIDING = {
+    *("Abs", "Clip", "HardSigmoid", "HardSwish", "LeakyRelu", "PRelu", "Relu", "Selu", "ThresholdedRelu"),
+    *("ArgMax", "ArgMin", "GlobalMaxPool", "Max", "MaxPool", "Min", "ReduceMax", "ReduceMin", "TopK"),
+    *("Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
+    *("Ceil", "DynamicQuantizeLinear", "Floor", "QuantizeLinear", "Round", "Sign"),
+}
+
+
+class Anchors:
+    def __init__(self, source: ir.Model, derived: ir.Model, on_disk: Callable[[ir.Model], ModelFile]) -> None:
+        self._derived, self._on_disk = derived, on_disk
+        computed = {name_of(value) for node in derived.graph for value in node.outputs}
+        read = (value for node in source.graph if operator_name(node) in _DECIDING for value in node.inputs)
+        self._values = {
+            name_of(value): value
+            for value in read
+            if value is not None and value.name in computed and facts_of(value).is_float
+        }
+
+    def __bool__(self) -> bool:
+        return bool(self._values)
+
+    def observe(
+        self, feeds: dict[str, Datum], setting: Setting, outputs: dict[str, Datum], rtol: float
+    ) -> dict[ir.Value, Array]:
+        """Nothing, if looking changes the `outputs`: an extra output can keep the optimizer from fusing two nodes."""
+        try:
+            seen = self._revealing.run(feeds, setting)
+        except RunError:
+            return {}
+        if any(distance(seen[name], output) > rtol / 10 for name, output in outputs.items()):
+            return {}
+        return {value: seen[name] for name, value in self._values.items()}
+
+    @functools.cached_property
+    def _revealing(self) -> ModelFile:
+        model = copy_model(self._derived)
+        graph = model.graph
+        graph.outputs.extend(
+            v for node in graph for v in node.outputs if v.name in self._values and not v.is_graph_output()
+        )
+        return self._on_disk(model)
