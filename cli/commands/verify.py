@@ -16,7 +16,7 @@ from ..render import counted, plain, print_heading, print_json, print_line, prin
 
 if TYPE_CHECKING:
     from onnx_autodiff.graph.load import ModelLike
-    from onnx_autodiff.verification.report import Report
+    from onnx_autodiff.verification.report import Check, Report
 
 _SHOWN = 8
 _STYLES = {"pass": "bold green", "inconclusive": "bold yellow", "fail": "bold red"}
@@ -75,7 +75,7 @@ def print_report(report: Report) -> None:
     print_heading("Model")
     print_rows((check.status, str(check) if check.reason else check.name) for check in report.checks)
     print_heading(f"Gradients, worst first (relative error, {report.rtol:g} allowed)")
-    rows = ((c.status, c.name, "-" if c.error is None else f"{c.error:.1e}", c.reason) for c in report.gradients)
+    rows = ((c.status, c.name, _error(c), c.reason) for c in report.gradients)
     print_rows(rows, _SHOWN, " (--json lists all)")
     inputs = [" ".join(f"{name}{shape}" for name, shape in shapes.items()) for shapes in report.input_shapes]
     evaluators = [name + f" ({', '.join(ops)})" * ("float32" in name) for name, ops in report.evaluators.items()]
@@ -88,6 +88,11 @@ def print_report(report: Report) -> None:
         if lines:
             print_heading(heading)
             print_rows(((line,) for line in lines), _SHOWN, " (--json lists all)")
+
+
+def _error(check: Check) -> str:
+    """Gradients that pass together are measured together, which only bounds the error of each."""
+    return "-" if check.error is None else f"{'<' if check.status == 'pass' else ''}{check.error:.1e}"
 
 
 @contextlib.contextmanager
