@@ -13,7 +13,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from onnx_autodiff.graph.edit import copy_model
-from onnx_autodiff.graph.scopes import name_of, operator_name
+from onnx_autodiff.graph.scopes import name_of
 from onnx_autodiff.graph.tensors import Array
 from onnx_autodiff.shapes.facts import facts_of
 from onnx_autodiff.verification.runtime import ModelFile, RunError, Setting
@@ -23,7 +23,7 @@ _DECIDING = {
     *("Abs", "Clip", "HardSigmoid", "HardSwish", "LeakyRelu", "PRelu", "Relu", "Selu", "ThresholdedRelu"),
     *("ArgMax", "ArgMin", "GlobalMaxPool", "Max", "MaxPool", "Min", "ReduceMax", "ReduceMin", "TopK"),
     *("Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
-    *("Ceil", "DynamicQuantizeLinear", "Floor", "QuantizeLinear", "Round", "Sign"),
+    *("Ceil", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "Floor", "QuantizeLinear", "Round", "Sign"),
 }
 
 
@@ -31,7 +31,7 @@ class Anchors:
     def __init__(self, source: ir.Model, derived: ir.Model, on_disk: Callable[[ir.Model], ModelFile]) -> None:
         self._derived, self._on_disk = derived, on_disk
         computed = {name_of(value) for node in derived.graph for value in node.outputs}
-        read = (value for node in source.graph if operator_name(node) in _DECIDING for value in node.inputs)
+        read = (value for node in source.graph if node.op_type in _DECIDING for value in node.inputs)
         self._values = {
             name_of(value): value
             for value in read

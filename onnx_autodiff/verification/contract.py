@@ -38,6 +38,7 @@ def read_contract(source: ir.Model, derived: ir.Model) -> Contract:
     if transform.name != "grad":
         raise UsageError(f"verify cannot check a model made by '{transform.name}'. Upgrade onnx-autodiff.")
     model = prepare(source, transform.options.get("dim", ()), transform.options.get("input_shape", ()))
+    # For --straight-through the reference has formulas of its own (reference/straight_through.py), not the engine's.
     return contract_of(model, transform)
 
 

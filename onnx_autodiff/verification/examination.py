@@ -60,7 +60,9 @@ class Examination:
         self._verdicts: dict[ir.Value, list[Check]] = defaultdict(list)
         self._graphs_run: set[ir.Graph] = set()
         self._defaults = default_tolerance(contract.source)
-        self._interpreter = Interpreter(contract.source, contract.stopped, source.runtime, self._defaults.rtol)
+        self._interpreter = Interpreter(
+            contract.source, contract.stopped, source.runtime, self._defaults.rtol, contract.straight_through
+        )
         self.tolerance = self._defaults.overridden(*overrides)
         self.checks: dict[str, Check] = {}
         self.input_shapes: list[dict[str, object]] = []

@@ -50,7 +50,7 @@ KERNELS.update({name: _without_attributes(function) for name, function in _UNARY
 
 @kernel("LeakyRelu")
 def leaky_relu(n: Attributes, x: Array) -> Array:
-    return np.where(x > 0, x, n.float("alpha") * x)
+    return np.where(x > 0, x, n.float("alpha", 0.01) * x)
 
 
 @kernel("PRelu")

@@ -25,6 +25,7 @@ from onnx_autodiff.verification.reference.operators import Evaluator, Method, ch
 from onnx_autodiff.verification.reference.pieces import PIECES
 from onnx_autodiff.verification.reference.registry import Visit, listed
 from onnx_autodiff.verification.reference.single import NodeSession
+from onnx_autodiff.verification.reference.straight_through import carries_fractions, cross, in_one_type
 from onnx_autodiff.verification.runtime import RunError, Runtime
 from onnx_autodiff.verification.values import Datum, as_float, distance, flatten, is_float, unflatten
 
@@ -64,8 +65,16 @@ class NodeError(RunError):
 
 
 class Interpreter:
-    def __init__(self, model: ir.Model, stopped: Iterable[ir.Value], runtime: Runtime, rtol: float) -> None:
+    def __init__(
+        self,
+        model: ir.Model,
+        stopped: Iterable[ir.Value],
+        runtime: Runtime,
+        rtol: float,
+        straight_through: bool = False,
+    ) -> None:
         self.model, self.stopped, self.runtime, self.rtol = model, frozenset(stopped), runtime, rtol
+        self.straight_through = straight_through
         self.replayed: dict[Evaluator, set[str]] = defaultdict(set)  # The operators that each evaluator varied.
         self.methods: dict[tuple[object, ...], Method | ir.Graph] = {}
         self.stored = functools.cache(_stored)
@@ -152,7 +161,7 @@ class _Run:
         except (RunError, ValueError, IndexError) as error:  # The last two are how numpy refuses shapes.
             raise NodeError(f"{operator_name(node)} node '{node.name}': {error}") from error
         if then is not None:
-            outputs = [now if is_float(before) else before for now, before in zip(outputs, then.outputs)]
+            outputs = [now if is_float(now) else before for now, before in zip(outputs, then.outputs)]
         return Step(inputs, outputs, captured, bodies)
 
     def _outputs(
@@ -166,8 +175,14 @@ class _Run:
             return run(graph, inputs, Scope({**scope.opsets, **graph.opset_imports}, (*scope.calls, node)))
 
         name, n = operator_name(node), Attributes(node, scope.opsets)
-        if then is not None and not any(map(is_float, then.outputs)):
-            return then.outputs
+        if then is not None:
+            if self._owner.straight_through and (crossed := cross(n, then, inputs)) is not None:
+                self._owner.replayed[Evaluator.NUMPY].add(name)
+                return crossed
+            if carries_fractions(then, inputs):
+                inputs = inputs if name in CONTROL else in_one_type(n, inputs)
+            elif not any(map(is_float, then.outputs)):
+                return then.outputs
         if (function := self._owner.model.functions.get(node.op_identifier())) is not None:
             return call(function.graph)
         if name in CONTROL:

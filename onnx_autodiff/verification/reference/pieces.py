@@ -46,7 +46,7 @@ def clip(n: Attributes, then: Visit, x: Array, low: Array | None = None, high: A
 @piece("MaxPool")
 def max_pool(n: Attributes, then: Visit, x: Array) -> tuple[Array, ...]:
     maxima, *indices = then.outputs
-    y = maxima.copy()
+    y = maxima.astype(np.float64)
     # Backwards, so that the first of several equal pixels is written last.
     for _, stops, pixels in reversed(list(each_tap(list(sliding_axes(n, x.shape[2:], n.ints("kernel_shape")))))):
         np.copyto(y[stops], x[pixels], where=then.inputs[0][pixels] == maxima[stops])

@@ -35,8 +35,10 @@ class Axis:
 def sliding_axes(n: Attributes, sizes: Sequence[int], window: Sequence[int]) -> Iterator[Axis]:
     for size, (taps, stride, dilation, before, after) in zip(sizes, _settings(n, window)):
         span = (taps - 1) * dilation + 1
-        if n.string("auto_pad").startswith("SAME"):
-            reach = span if n.node.op_type == "Conv" else taps  # onnxruntime pads a pool as if it were not dilated.
+        if n.string("auto_pad", "NOTSET").startswith("SAME"):
+            reach = (
+                taps if n.node.op_type.endswith("Pool") else span
+            )  # onnxruntime pads a pool as if it were not dilated.
             before, after = _share(n, max(0, (math.ceil(size / stride) - 1) * stride + reach - size))
         room = (size + before + after - span) / stride
         stops = (math.ceil(room) if n.int("ceil_mode", 0) else int(room)) + 1
@@ -54,7 +56,7 @@ def _transposed_axes(n: Attributes, counts: Sequence[int], window: Sequence[int]
             size = wanted[index]
             before, after = _share(n, max(0, full - size))
         else:
-            if n.string("auto_pad").startswith("SAME"):
+            if n.string("auto_pad", "NOTSET").startswith("SAME"):
                 before, after = _share(n, max(0, full - counts[index] * stride))
             size = full - before - after
         yield Axis(size, taps, stride, dilation, before, after, counts[index])
@@ -67,7 +69,7 @@ def _settings(n: Attributes, window: Sequence[int]) -> Iterator[tuple[int, int, 
 
 
 def _share(n: Attributes, padding: int) -> tuple[int, int]:
-    before = padding // 2 if n.string("auto_pad") == "SAME_UPPER" else padding - padding // 2
+    before = padding // 2 if n.string("auto_pad", "NOTSET") == "SAME_UPPER" else padding - padding // 2
     return before, padding - before
 
 
@@ -102,7 +104,7 @@ def _biased(shape: Sequence[int], bias: Array | None) -> Array:
 def conv(n: Attributes, x: Array, w: Array, bias: Array | None = None) -> Array:
     axes = list(sliding_axes(n, x.shape[2:], w.shape[2:]))
     y = _biased((len(x), len(w), *(axis.stops for axis in axes)), bias)
-    grouped = w.reshape(n.int("group"), -1, *w.shape[1:])
+    grouped = w.reshape(n.int("group", 1), -1, *w.shape[1:])
     for tap, stops, pixels in each_tap(axes):
         y[stops] += _mix(grouped[tap], x[pixels])
     return y
@@ -111,8 +113,8 @@ def conv(n: Attributes, x: Array, w: Array, bias: Array | None = None) -> Array:
 @kernel("ConvTranspose")
 def conv_transpose(n: Attributes, x: Array, w: Array, bias: Array | None = None) -> Array:
     axes = list(_transposed_axes(n, x.shape[2:], w.shape[2:]))
-    y = _biased((len(x), w.shape[1] * n.int("group"), *(axis.size for axis in axes)), bias)
-    grouped = w.reshape(n.int("group"), -1, *w.shape[1:]).swapaxes(1, 2)
+    y = _biased((len(x), w.shape[1] * n.int("group", 1), *(axis.size for axis in axes)), bias)
+    grouped = w.reshape(n.int("group", 1), -1, *w.shape[1:]).swapaxes(1, 2)
     for tap, stops, pixels in each_tap(axes):
         y[pixels] += _mix(grouped[tap], x[stops])
     return y
@@ -126,7 +128,7 @@ def _pool(n: Attributes, x: Array, *, average: bool) -> Array:
         for _, stops, pixels in each_tap([axis]):
             sums[stops] += rows[pixels]
         if average:
-            low, high = (-axis.before, axis.size + axis.after) if n.int("count_include_pad") else (0, axis.size)
+            low, high = (-axis.before, axis.size + axis.after) if n.int("count_include_pad", 0) else (0, axis.size)
             sums /= np.maximum(1, ((axis.positions() >= low) & (axis.positions() < high)).sum(1))
         x = np.moveaxis(sums, -1, index)
     return x
