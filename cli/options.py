@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from onnx_autodiff.transforms.options import WEIGHT_MODES
+from onnx_autodiff.transforms.options import STRATEGIES, WEIGHT_MODES
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
@@ -30,12 +30,20 @@ def grad_options(command: _Command) -> _Command:
         _repeating("--stop-gradient", "SELECTOR", "Treat these values as constants."),
         _repeating("--expose", "SELECTOR", "Return these inner values as outputs too."),
         click.option("--allow-zero", is_flag=True, help="Give zeros for a named --wrt that no gradient reaches."),
+        click.option("--straight-through", is_flag=True, help="Let rounding and quantizing pass the gradient on."),
         click.option(
             "--weights",
             type=click.Choice(WEIGHT_MODES),
             default="embedded",
             show_default=True,
             help="Leave the differentiated weights in the file, or make them inputs.",
+        ),
+        click.option(
+            "--stitch",
+            type=click.Choice(STRATEGIES),
+            default=STRATEGIES[0],
+            show_default=True,
+            help="Whether a subgraph's inner values are saved for the backward pass, or recomputed.",
         ),
         _repeating("--dim", "NAME=N", "Fix a symbolic size."),
         _repeating("--input-shape", "NAME:2,3", "Fix an input's shape."),

@@ -16,6 +16,7 @@ from onnx_autodiff.errors import (
 )
 
 if TYPE_CHECKING:
+    from onnx_autodiff import subgraphs
     from onnx_autodiff.graph.load import load
     from onnx_autodiff.graph.save import save
     from onnx_autodiff.transforms.grad import grad
@@ -38,6 +39,7 @@ __all__ = [
     "load",
     "ops",
     "save",
+    "subgraphs",
     "verify",
 ]
 
@@ -55,6 +57,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name == "subgraphs":
+            return importlib.import_module(f"{__name__}.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

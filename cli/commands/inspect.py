@@ -46,9 +46,21 @@ def inspect(model: Path, show_all: bool, as_json: bool, **options: object) -> No
     else:
         print_rows([*rows[:3], ("...", "", ""), *rows[-5:]])
         print_line(f"  {_MORE.strip()}")
+    _print_subgraphs(report, str(options["stitch"]), show_all)
     print_heading(f"Blockers ({len(report.blockers):,})" if report.blockers else "Nothing blocks the gradient.")
     for blocker in report.blockers:
         print_line(f"  - {blocker}")
+
+
+def _print_subgraphs(report: Inspection, strategy: str, show_all: bool) -> None:
+    if report.subgraphs:
+        print_heading(f"Subgraphs ({len(report.subgraphs):,}), stitched by {strategy}")
+    for entry in report.subgraphs:
+        print_line(f"  {entry.graph}")
+        for verb, names in (("saves", entry.saved), ("recomputes", entry.recomputed)):
+            shown = names if show_all else names[:4]
+            more = f" and {len(names) - len(shown):,} more" if len(shown) < len(names) else ""
+            print_line(f"    {verb:10}  {', '.join(shown) or 'nothing'}{more}")
 
 
 def _print_weights(report: Inspection, show_all: bool) -> None:

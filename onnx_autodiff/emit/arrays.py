@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onnx_autodiff.emit.tensor import Tensor, constant, op
+from onnx_autodiff.emit.tensor import END, Tensor, constant, op
 from onnx_autodiff.graph.names import ORIGIN
 from onnx_autodiff.shapes import dims
 from onnx_autodiff.shapes.facts import Facts
@@ -95,6 +95,15 @@ def reshape_like(x: Tensor, like: Tensor) -> Tensor:
     return reshape(x, shape_of(like))
 
 
+def flat(x: Tensor) -> Tensor:
+    return reshape(x, count(x))
+
+
+def positions(sizes: Tensor) -> Tensor:
+    """A tensor of these sizes whose elements are their own row-major positions."""
+    return reshape(arange(product(sizes)), sizes)
+
+
 def as_matrix(x: Tensor, axis: int = -1) -> Tensor:
     """The axes before `axis` become the rows, and the others the columns."""
     return reshape(x, count(x, 0, axis), dim(x, -1) if axis == -1 else count(x, axis))
@@ -125,6 +134,10 @@ def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
     return reshape(swapped, blocks[0], blocks[2], blocks[1], blocks[3])
 
 
+def flip(x: Tensor, axis: int) -> Tensor:
+    return op.Slice(x, [-1], [-END], [axis], [-1])
+
+
 def swap_last_axes(x: Tensor) -> Tensor:
     return move_axis(x, -1, -2)
 
@@ -140,9 +153,14 @@ def along(x: Tensor, axis: int, like: Tensor) -> Tensor:
     return reshape(x, count(x), ones_vector(trailing))
 
 
+def widened(x: Tensor) -> Tensor:
+    """`x` in single precision at least."""
+    return x.cast(ir.DataType.DOUBLE if x.dtype == ir.DataType.DOUBLE else ir.DataType.FLOAT)
+
+
 def divide_by_count(x: Tensor, number: Tensor) -> Tensor:
     """Half precision cannot hold a large count, so the division is done in single."""
-    wide = x.cast(ir.DataType.DOUBLE if x.dtype == ir.DataType.DOUBLE else ir.DataType.FLOAT)
+    wide = widened(x)
     return (wide / scalar(number).cast(wide.dtype)).cast(x.dtype)
 
 

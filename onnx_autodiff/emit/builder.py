@@ -126,4 +126,6 @@ def _hashable(value: Any) -> Hashable:
         return value.dtype, value.shape, value.tobytes()
     if isinstance(value, ir.Attr):
         return _hashable(value.value)
+    if isinstance(value, ir.TypeAndShape):
+        return repr(value)
     return tuple(value) if isinstance(value, list | tuple | range) else value

@@ -53,6 +53,11 @@ class Call(Attributes):
         """Whether the gradient of this input is needed. A rule may return None for one that is not."""
         return index < len(self.node.inputs) and self.node.inputs[index] in self._active
 
+    @property
+    def is_finite(self) -> bool:
+        """Whether the gradient that arrives is finite wherever the forward pass is."""
+        return self._finite
+
     def gate(self, g: Tensor, condition: Tensor) -> Tensor:
         """`g` where the condition holds, and 0 elsewhere.
 

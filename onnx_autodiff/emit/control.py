@@ -99,13 +99,13 @@ def loop(
     return results[: len(initial)], results[len(initial) :]
 
 
-def map_sequences(function: Callable[..., Tensor], *sequences: Tensor) -> Tensor:
+def map_sequences(function: Callable[..., Tensor], *sequences: Tensor, dtype: ir.DataType | None = None) -> Tensor:
     """The sequence of what `function` gives for the elements at each position."""
 
     def step(i: Tensor, results: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         return [op.SequenceInsert(results[0], function(*(op.SequenceAt(sequence, i) for sequence in sequences)))], []
 
-    (result,), _ = loop(op.SequenceLength(sequences[0]), [op.SequenceEmpty(dtype=sequences[0].dtype)], step)
+    (result,), _ = loop(op.SequenceLength(sequences[0]), [op.SequenceEmpty(dtype=dtype or sequences[0].dtype)], step)
     return result
 
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnx_autodiff.engine.edges import ANY, BLOCKING, INFLUENCING, LIVE, Edge, Edges, is_expandable
-from onnx_autodiff.graph.scopes import operator_name, walk
+from onnx_autodiff.graph.scopes import walk
 from onnx_autodiff.graph.validate import callers_first
 from onnx_autodiff.prepare.expand.registry import expand
 from onnx_autodiff.prepare.pipeline import refresh_facts
-from onnx_autodiff.rules.registry import RULES, Flow
+from onnx_autodiff.rules.registry import Flow, rule_of
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,10 @@ class Activity:
         """The nodes that a gradient passes, or would have to, in order."""
         return list(dict.fromkeys(edge.node for edge in self._active(LIVE)))
 
+    def passing(self) -> set[ir.Value]:
+        """The values whose gradient goes on to what they were computed from."""
+        return {edge.target for edge in self._active(LIVE)}
+
     def blocked_edges(self) -> list[Edge]:
         return list(self._active(BLOCKING))
 
@@ -78,7 +82,7 @@ class Activity:
         self.varied |= region.varied
         self.useful |= edges.upstream(region.ends)
         for node in walk(graph) if self.model.functions else ():
-            if operator_name(node) not in RULES:
+            if rule_of(node) is None:
                 self._calls[node.op_identifier()].append(node)
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from onnx_autodiff.emit.arrays import zeros_like
-from onnx_autodiff.emit.control import if_else, map_sequences
-from onnx_autodiff.emit.tensor import Tensor, constant, op
+from onnx_autodiff.emit.control import map_sequences
+from onnx_autodiff.emit.packing import content_or_nothing
+from onnx_autodiff.emit.tensor import Tensor
+from onnx_autodiff.primitives.sequence import add_sequences
 from onnx_autodiff.shapes.facts import Facts, Kind, set_facts
 from onnx_autodiff.shapes.sequences import unwrapped
 
@@ -29,9 +31,8 @@ def zeros(primal: Tensor) -> Tensor:
         return label(zeros_like(primal), primal)
     if primal.facts.kind is Kind.SEQUENCE:
         return map_sequences(zeros_like, primal)
-    nothing = constant([], primal.dtype) if primal.facts.kind is Kind.OPTIONAL else op.SequenceEmpty(dtype=primal.dtype)
-    return if_else(op.OptionalHasElement(primal), lambda: [zeros(op.OptionalGetElement(primal))], lambda: [nothing])[0]
+    return content_or_nothing(primal, zeros)
 
 
 def add(a: Tensor, b: Tensor) -> Tensor:
-    return a + b if a.facts.kind is Kind.TENSOR else map_sequences(op.Add, a, b)
+    return a + b if a.facts.kind is Kind.TENSOR else add_sequences(a, b)

@@ -13,7 +13,9 @@ from onnx_autodiff.errors import Blocker
 from onnx_autodiff.graph.names import ORIGIN, origin_of
 from onnx_autodiff.graph.schemas import PRIVATE_DOMAIN
 from onnx_autodiff.graph.scopes import MAIN_GRAPH, operator_name, places
-from onnx_autodiff.rules.registry import NO_GRADIENT, RULES, Flow
+from onnx_autodiff.prepare.expand.registry import refusal
+from onnx_autodiff.rules.registry import NO_GRADIENT, Flow, rule_of
+from onnx_autodiff.shapes.facts import facts_of
 
 _SHOWN = 3
 
@@ -74,18 +76,20 @@ def _why_blocked(edge: Edge, model: ir.Model) -> str:
     node, operator = edge.node, operator_name(edge.node)
     if reason := obstacle(node, model):
         return reason
-    if operator not in RULES:
+    if (rule := rule_of(node)) is None:
         return f"it {NO_GRADIENT[operator].reason}" if operator in NO_GRADIENT else "its operator has no gradient rule"
-    if edge.target is not node.outputs[0] and not RULES[operator].all_outputs:
+    if edge.target is not node.outputs[0] and not rule.all_outputs:
         return f"its rule has no gradient through the output '{edge.target.name}'"
     return f"its rule has no gradient for the input '{edge.source.name}'"
 
 
 def _remedy(edge: Edge) -> str:
     stop = f"treat its output as a constant with --stop-gradient '{edge.target.name}'"
-    if edge.flow is Flow.QUANTIZED:
+    if not facts_of(edge.target).is_float:
+        stop = f"treat its input as a constant with --stop-gradient '{edge.source.name}'"
+    if edge.flow is Flow.QUANTIZED and refusal(edge.node) is None:
         return f"Pass the gradient on with --straight-through, or {stop}"
-    if operator_name(edge.node) in RULES or operator_name(edge.node) in NO_GRADIENT:
+    if rule_of(edge.node) is not None or operator_name(edge.node) in NO_GRADIENT:
         return f"Leave what feeds it out with --freeze, or {stop}"
     return f"Register a rule with ad.gradient_rule, leave what feeds it out with --freeze, or {stop}"
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx_autodiff.graph.schemas import attribute_types, schema_of
 from onnx_autodiff.graph.scopes import operator_name, reads, walk
 from onnx_autodiff.prepare.expand.registry import EXPANSIONS, refusal
-from onnx_autodiff.rules.registry import NO_GRADIENT, RULES, Flow
+from onnx_autodiff.rules.registry import NO_GRADIENT, RULES, Flow, rule_of
 from onnx_autodiff.shapes.facts import facts_of
 
 BLOCKING = frozenset([Flow.UNSUPPORTED, Flow.QUANTIZED])
@@ -56,16 +56,16 @@ class Edges:
         return self._callees[function.graph]
 
     def _of_node(self, node: ir.Node) -> Iterable[Edge]:
-        if (function := self._model.functions.get(node.op_identifier())) is not None and operator_name(
-            node
-        ) not in RULES:
+        if rule_of(node) is not None:
+            return _through_operator(node, self._model)
+        if (function := self._model.functions.get(node.op_identifier())) is not None:
             return (
                 Edge(source, target, flow, node)
                 for target, flows in zip(node.outputs, self.of_callee(function)._from_inputs_to_outputs())
                 for source, flow in zip(node.inputs, flows)
                 if source is not None
             )
-        if operator_name(node) in LINKS and operator_name(node) not in RULES:
+        if operator_name(node) in LINKS:
             return LINKS[operator_name(node)](node)
         return _through_operator(node, self._model)
 
@@ -97,7 +97,7 @@ def obstacle(node: ir.Node, model: ir.Model) -> str | None:
 
 def _through_operator(node: ir.Node, model: ir.Model) -> Iterator[Edge]:
     operator = operator_name(node)
-    rule, is_blocked = RULES.get(operator), obstacle(node, model) is not None
+    rule, is_blocked = rule_of(node), obstacle(node, model) is not None
     sources = list(enumerate(node.inputs)) if rule else list(enumerate(reads(node)))
     for position, target in enumerate(node.outputs):
         for index, source in sources:

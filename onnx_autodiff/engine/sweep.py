@@ -13,9 +13,8 @@ from onnx_autodiff.engine import cotangents
 from onnx_autodiff.engine.activity import Activity
 from onnx_autodiff.engine.diagnosis import refused
 from onnx_autodiff.errors import NotDifferentiableError, Unsupported
-from onnx_autodiff.graph.scopes import operator_name
 from onnx_autodiff.primitives.broadcast import sum_to
-from onnx_autodiff.rules.registry import RULES, Grads, Rule
+from onnx_autodiff.rules.registry import Grads, Rule, rule_of
 
 Contributions = Iterable[tuple[ir.Value, Tensor]]
 Structure = Callable[[ir.Node, Grads], Contributions]
@@ -26,8 +25,8 @@ class Sweep:
 
     def __init__(self, activity: Activity, structure: Structure) -> None:
         self._activity, self._structure = activity, structure
-        self._active_nodes = set(activity.nodes())
-        self._is_finite = not any(map(self._is_unbounded, self._active_nodes))
+        self._passing = activity.passing()
+        self._is_finite = not any(map(self._is_unbounded, activity.nodes()))
 
     def __call__(self, graph: ir.Graph, seeds: Contributions) -> dict[ir.Value, Tensor]:
         """The gradient of each active value of `graph` that the seeds reach, and of each that it captures."""
@@ -36,16 +35,15 @@ class Sweep:
         def accumulate(contributions: Contributions) -> None:
             for value, g in contributions:
                 g = cotangents.label(g, Tensor(value))
-                totals[value] = (
-                    cotangents.label(cotangents.add(totals[value], g), Tensor(value)) if value in totals else g
-                )
+                total = cotangents.add(totals[value], g) if value in totals else g
+                totals[value] = cotangents.label(total, Tensor(value))
 
         accumulate(seeds)
         for node in reversed(list(graph)):
             incoming = [totals.get(value) if value in self._activity else None for value in node.outputs]
-            if any(g is not None for g in incoming) and node in self._active_nodes:
+            if any(g is not None for g in incoming) and not self._passing.isdisjoint(node.outputs):
                 current_builder().work_for(node, "grad")
-                rule = RULES.get(operator_name(node))
+                rule = rule_of(node)
                 accumulate(self._structure(node, incoming) if rule is None else self._apply(rule, node, incoming))
         return totals
 
@@ -69,5 +67,5 @@ class Sweep:
                 yield value, sum_to(grad, Tensor(value)) if rule.broadcasts else grad
 
     def _is_unbounded(self, node: ir.Node) -> bool:
-        rule = RULES.get(operator_name(node))
+        rule = rule_of(node)
         return rule is not None and rule.unbounded is not None and rule.unbounded(Call(node, self._activity.model))

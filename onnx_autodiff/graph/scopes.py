@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
+from onnx_autodiff.graph.names import origin_of
+
 MAIN_GRAPH = "the main graph"
 
 
@@ -96,5 +98,7 @@ def places_within(graph: ir.Graph, place: str) -> dict[ir.Graph, str]:
     for node in graph:
         for attribute in node.attributes.data.values():
             if attribute.type is ir.AttributeType.GRAPH and attribute.value is not None:
-                found |= places_within(attribute.value, f"{attribute.name} of {node.op_type} '{node.name}'{outer}")
+                found |= places_within(
+                    attribute.value, f"{attribute.name} of {node.op_type} '{origin_of(node)}'{outer}"
+                )
     return found

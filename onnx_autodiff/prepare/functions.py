@@ -16,6 +16,8 @@ from onnx_autodiff.shapes.dims import Dim
 from onnx_autodiff.shapes.facts import Facts, facts_of, join
 from onnx_autodiff.shapes.infer import infer_graph
 
+_SOURCE_NAME = "onnx_autodiff.source_name"
+
 
 def bind_attributes(model: ir.Model) -> None:
     """Give a function one copy for each set of attributes and omitted inputs that it is called with."""
@@ -46,6 +48,11 @@ def settle_facts(model: ir.Model) -> None:
         infer_graph(function.graph, functools.reduce(_join_all, map(_arguments, sites)), model)
 
 
+def source_name(function: ir.Function) -> str:
+    """The name of the source's function that this is a copy of."""
+    return str(function.graph.meta.get(_SOURCE_NAME, function.name))
+
+
 def call_sites(model: ir.Model, function: ir.Function) -> list[ir.Node]:
     bodies = [model.graph, *model.functions.values()]
     return [node for body in bodies for node in walk(body) if node.op_identifier() == function.identifier()]
@@ -67,6 +74,7 @@ def _variants(model: ir.Model, signature: Callable[[ir.Node], Hashable]) -> Iter
             groups[signature(site)].append(site)
         if not groups:
             del model.functions[function.identifier()]
+        function.graph.meta.setdefault(_SOURCE_NAME, function.name)
         copies = [copy_function(function, names.claim(function.name)) for _ in range(len(groups) - 1)]
         for variant, group in zip([function, *copies], groups.values()):
             model.functions[variant.identifier()] = variant

@@ -8,7 +8,8 @@ import onnx_ir as ir
 
 from onnx_autodiff.graph.load import ModelLike, working_copy
 from onnx_autodiff.passes.names import make_names_unique
-from onnx_autodiff.prepare import expand  # noqa: F401 (expansions also tell the shapes of fused operators)
+from onnx_autodiff.prepare import dequantized, expand  # noqa: F401 (they also tell the shapes of fused operators)
+from onnx_autodiff.prepare.attribute_weights import lift_attribute_weights
 from onnx_autodiff.prepare.functions import bind_attributes, settle_facts
 from onnx_autodiff.prepare.hoist import hoist_weights
 from onnx_autodiff.prepare.opset import upgrade
@@ -26,6 +27,8 @@ def prepare(source: ModelLike, dims: Sequence[str] = (), input_shapes: Sequence[
     upgrade(model)
     make_names_unique(model)
     refresh_facts(model)
+    if lift_attribute_weights(model):
+        refresh_facts(model)
     return model
 
 

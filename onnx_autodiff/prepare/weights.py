@@ -19,16 +19,26 @@ class NotAWeight(StrEnum):
     STATISTIC = "batch-norm statistic"
     SCALE = "quantization scale"
     MASK = "mask"
+    REGION = "region of interest"
     UNREACHED = "no gradient reaches it"
 
 
 # By operator, the inputs that hold fixed numbers.
 _FIXED_INPUTS: dict[str, tuple[NotAWeight, tuple[int, ...]]] = {
     "BatchNormalization": (NotAWeight.STATISTIC, (3, 4)),
+    "Resize": (NotAWeight.REGION, (1,)),
     "QuantizeLinear": (NotAWeight.SCALE, (1,)),
     "DequantizeLinear": (NotAWeight.SCALE, (1,)),
     "QLinearConv": (NotAWeight.SCALE, (1, 4, 6)),
     "QLinearMatMul": (NotAWeight.SCALE, (1, 4, 6)),
+    "com.microsoft.QuantizeLinear": (NotAWeight.SCALE, (1,)),
+    "com.microsoft.DequantizeLinear": (NotAWeight.SCALE, (1,)),
+    "com.microsoft.QLinearConv": (NotAWeight.SCALE, (1, 4, 6)),
+    "com.microsoft.QGemm": (NotAWeight.SCALE, (1, 4, 7)),
+    "com.microsoft.DynamicQuantizeMatMul": (NotAWeight.SCALE, (2,)),
+    "com.microsoft.MatMulIntegerToFloat": (NotAWeight.SCALE, (2, 3)),
+    "com.microsoft.MatMulNBits": (NotAWeight.SCALE, (2, 3)),
+    "com.microsoft.GatherBlockQuantized": (NotAWeight.SCALE, (2,)),
 }
 _RELABELLING = {"Identity", "Cast", "Reshape"}
 
@@ -57,7 +67,15 @@ def _classify(value: ir.Value, tensor: ir.TensorProtocol, model: ir.Model) -> No
         reason, indices = _FIXED_INPUTS.get(operator_name(node), (None, ()))
         if index in indices:
             return reason
+        if operator_name(node).startswith("com.microsoft.QLinear") or _rescales_integers(node):
+            return NotAWeight.SCALE
     largest = tensor.dtype.max
     with np.errstate(invalid="ignore"):
         is_mask = any(chunk.size and (chunk.max() >= largest or chunk.min() <= -largest) for chunk in chunks(tensor))
     return NotAWeight.MASK if is_mask else None
+
+
+def _rescales_integers(node: ir.Node) -> bool:
+    """Dynamic quantization multiplies the weight's scale by the one that it found for the input."""
+    producers = (value.producer() for value in node.inputs if value is not None)
+    return node.op_type == "Mul" and any(p is not None and p.op_type == "DynamicQuantizeLinear" for p in producers)

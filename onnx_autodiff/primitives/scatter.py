@@ -6,9 +6,21 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from onnx_autodiff.emit.arrays import along, arange, count, expand, full, product, reshape, shape_of, vector
+from onnx_autodiff.emit.arrays import (
+    along,
+    count,
+    expand,
+    flat,
+    full,
+    positions,
+    product,
+    reshape,
+    shape_of,
+    vector,
+    widened,
+)
 from onnx_autodiff.emit.call import Call
-from onnx_autodiff.emit.tensor import Tensor, constant, op
+from onnx_autodiff.emit.tensor import END, Tensor, constant, op
 from onnx_autodiff.primitives.registry import guarded_lowering, lowering, primitive
 
 INT64 = ir.DataType.INT64
@@ -26,13 +38,12 @@ def unslice(g: Tensor, starts: Tensor, ends: Tensor, axes: Tensor, steps: Tensor
 
 def route_back(g: Tensor, like: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:
     """The transpose of `move(like)`, found by letting it move the elements' positions instead."""
-    return add_at_positions(g, move(_positions(shape_of(like))), shape_of(like))
+    return add_at_positions(g, move(positions(shape_of(like))), shape_of(like))
 
 
-def add_at_positions(g: Tensor, positions: Tensor, sizes: Tensor) -> Tensor:
+def add_at_positions(g: Tensor, where: Tensor, sizes: Tensor) -> Tensor:
     """A tensor of these sizes that holds the sum of `g` at each row-major position."""
-    flat_positions, flat_g = reshape(positions, count(positions)), reshape(g, count(g))
-    return reshape(add_elements(product(sizes), flat_positions, flat_g, axis=0), sizes)
+    return reshape(add_elements(product(sizes), flat(where), flat(g), axis=0), sizes)
 
 
 def add_elements(sizes: Tensor, indices: Tensor, updates: Tensor, *, axis: int) -> Tensor:
@@ -41,7 +52,7 @@ def add_elements(sizes: Tensor, indices: Tensor, updates: Tensor, *, axis: int) 
     Never ScatterND: on two threads, onnxruntime's loses updates to repeated indices.
     """
     # onnxruntime cannot add half-precision floats here, and long sums of them would stall anyway.
-    wide = updates.cast(ir.DataType.DOUBLE if updates.dtype == ir.DataType.DOUBLE else ir.DataType.FLOAT)
+    wide = widened(updates)
     total = op.ScatterElements(full(sizes, 0, wide.dtype), indices, wide, axis=axis, reduction="add")
     return total.cast(updates.dtype)
 
@@ -51,7 +62,7 @@ def _in_three_axes(n: Call) -> Tensor:
     updates, indices, sizes = n.inputs
     before, size, after = _around(sizes, n.int("axis"))
     rows = reshape(updates, product(before), count(indices), product(after))
-    return reshape(_add_rows(vector(product(before), size, product(after)), indices, rows, 1), sizes)
+    return reshape(add_rows(vector(product(before), size, product(after)), indices, rows, 1), sizes)
 
 
 @guarded_lowering("ScatterAdd")
@@ -72,10 +83,10 @@ def _in_place(n: Call) -> Tensor | None:
     if n.output.rank is None:
         return None
     before, _, after = _around(sizes, n.int("axis"))
-    return _add_rows(sizes, indices, reshape(updates, before, count(indices), after), n.int("axis"))
+    return add_rows(sizes, indices, reshape(updates, before, count(indices), after), n.int("axis"))
 
 
-def _add_rows(sizes: Tensor, indices: Tensor, rows: Tensor, axis: int) -> Tensor:
+def add_rows(sizes: Tensor, indices: Tensor, rows: Tensor, axis: int) -> Tensor:
     return add_elements(sizes, expand(along(indices, axis, rows), rows), rows, axis=axis)
 
 
@@ -86,7 +97,14 @@ def _around(sizes: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
 @lowering("Unslice")
 def _by_positions(n: Call) -> Tensor:
     g, *bounds, sizes = n.inputs
-    return add_at_positions(g, op.Slice(_positions(sizes), *bounds), sizes)
+    return add_at_positions(g, op.Slice(positions(sizes), *bounds), sizes)
+
+
+@guarded_lowering("Unslice")
+def _by_flipping_back(n: Call) -> Tensor | None:
+    g, starts, ends, axes, steps, _ = n.inputs
+    is_flip = starts.numbers == steps.numbers == [-1] and ends.numbers == [-END]
+    return op.Slice(g, starts, ends, axes, steps) if is_flip else None
 
 
 @guarded_lowering("Unslice")
@@ -97,7 +115,3 @@ def _by_padding(n: Call) -> Tensor | None:
     whole = op.Gather(sizes, axes)
     before = op.Min(op.Max(op.Where(starts < 0, starts + whole, starts), 0), whole)
     return op.Pad(g, vector(before, whole - before - op.Gather(shape_of(g), axes)), None, axes)
-
-
-def _positions(sizes: Tensor) -> Tensor:
-    return reshape(arange(product(sizes)), sizes)

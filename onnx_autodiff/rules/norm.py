@@ -1,18 +1,17 @@
-"""Normalisation layers, and Dropout."""
+"""Normalisations over the last axes or along one, and Dropout."""
 
 from __future__ import annotations
 
 import functools
+import math
 import operator
 
 import onnx_ir as ir
 
-from onnx_autodiff.emit.arrays import along, count, divide_by_count, expand, rank_of, reshape_like, scalar
+from onnx_autodiff.emit.arrays import count, divide_by_count, expand, rank_of, scalar, widened
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Tensor, op
-from onnx_autodiff.errors import Unsupported
 from onnx_autodiff.graph.randomness import draws
-from onnx_autodiff.primitives.broadcast import sum_to
 from onnx_autodiff.rules.registry import Grads, gradient_rule
 
 
@@ -20,7 +19,7 @@ from onnx_autodiff.rules.registry import Grads, gradient_rule
 def layer_normalization(n: Call, gs: Grads) -> Grads:
     (x, scale), axis = n.inputs[:2], n.int("axis")
     g, g_mean, g_inverse_deviation = (*gs, None, None)[:3]
-    axes, size = op.Range(axis, scalar(rank_of(x)) if axis >= 0 else 0, 1), count(x, axis)
+    axes, size = _axes_from(axis, x), count(x, axis)
     if x.dtype == ir.DataType.DOUBLE:  # The operator's own statistics have single precision.
         mean = op.ReduceMean(x, axes)
         inverse_deviation = 1 / op.Sqrt(op.ReduceMean((x - mean) * (x - mean), axes) + n.float("epsilon"))
@@ -45,19 +44,25 @@ def layer_normalization(n: Call, gs: Grads) -> Grads:
     return functools.reduce(operator.add, terms), None if g is None else g * normal, g
 
 
-@gradient_rule("BatchNormalization")
-def batch_normalization(n: Call, g: Tensor) -> Grads:
-    if n.int("training_mode"):
-        raise Unsupported("it is in training mode")
-    x = n.inputs[0]
-    scale, _, mean, variance = (along(parameter.cast(x.dtype), 1, x) for parameter in n.inputs[1:])
-    inverse_deviation = 1 / op.Sqrt(variance + n.float("epsilon"))
-    slope = scale * inverse_deviation
-    d_bias, d_scale = sum_to(g, scale), sum_to(g * (x - mean), scale) * inverse_deviation
-    by_channel = d_scale, d_bias, -d_bias * slope, d_scale * slope * inverse_deviation * -0.5
-    return g * slope, *(
-        reshape_like(d, parameter).cast(parameter.dtype) for d, parameter in zip(by_channel, n.inputs[1:])
-    )
+@gradient_rule("RMSNormalization", broadcasts=True)
+def rms_normalization(n: Call, g: Tensor) -> Grads:
+    x, scale = n.inputs
+    wide = widened(x)
+    g, gain, axes = g.cast(wide.dtype), scale.cast(wide.dtype), _axes_from(n.int("axis"), x)
+    inverse_root = 1 / op.Sqrt(op.ReduceMean(wide * wide, axes) + n.float("epsilon"))
+    normal = wide * inverse_root
+    d_scale = g * normal
+    dx = (g * gain - normal * op.ReduceMean(d_scale * gain, axes)) * inverse_root
+    return dx.cast(x.dtype), d_scale.cast(scale.dtype)
+
+
+@gradient_rule("LpNormalization")
+def lp_normalization(n: Call, g: Tensor) -> Tensor:
+    """The zero vector stays zero, and gets a zero gradient."""
+    (x,), y, axes = n.inputs, n.output, [n.int("axis")]
+    direction = op.Sign(x) if n.int("p") == 1 else y
+    norm = op.ReduceSum(x * direction, axes)
+    return (g - direction * op.ReduceSum(g * y, axes)) / op.Where(op.Equal(norm, 0), math.inf, norm)
 
 
 @gradient_rule("Dropout", wrt=[0], structural=[1])
@@ -67,3 +72,7 @@ def dropout(n: Call, g: Tensor) -> Tensor:
         return g
     dropped = training.cast(g.dtype) * (0.5 if ratio is None else ratio.cast(g.dtype))
     return g * n.extra_output(1).cast(g.dtype) / scalar(1 - dropped)
+
+
+def _axes_from(axis: int, x: Tensor) -> Tensor:
+    return op.Range(axis, scalar(rank_of(x)) if axis >= 0 else 0, 1)

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, TypeVar
 
+import onnx_ir as ir
+
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Tensor
+from onnx_autodiff.graph.scopes import operator_name
 
 Grads = Sequence[Tensor | None]
 _Formula = TypeVar("_Formula", bound=Callable[[Call, Any], Tensor | Grads])
@@ -40,6 +43,8 @@ class NoGradient:
     flow: Flow
     reason: str
 
+
+OWN_RULE = "onnx_autodiff.rule"  # In a node's meta: a rule for this node alone.
 
 RULES: dict[str, Rule] = {}
 NO_GRADIENT: dict[str, NoGradient] = {}
@@ -74,6 +79,11 @@ def gradient_rule(
         return formula
 
     return register
+
+
+def rule_of(node: ir.Node) -> Rule | None:
+    rule: Rule | None = node.meta.get(OWN_RULE) or RULES.get(operator_name(node))
+    return rule
 
 
 def no_gradient(flow: Flow, reason: str, *operators: str) -> None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import numpy as np
+import onnx_ir as ir
 
 from onnx_autodiff.emit.arrays import (
     arange,
     dim,
     ones_vector,
+    reshape,
     reshape_like,
     shape_of,
     transpose,
@@ -33,6 +35,15 @@ def transpose_(n: Call, g: Tensor) -> Tensor:
 @gradient_rule("Expand", wrt=[0], broadcasts=True)
 def expand(n: Call, g: Tensor) -> Tensor:
     return g
+
+
+@gradient_rule("Tile", wrt=[0])
+def tile(n: Call, g: Tensor) -> Tensor:
+    x, repeats = n.inputs
+    axes = arange(2 * shape_of(repeats))
+    interleaved = op.Gather(vector(repeats, shape_of(x)), axes // 2 + axes % 2 * shape_of(repeats))
+    copies = arange(shape_of(repeats)) * 2
+    return reshape_like(op.ReduceSum(reshape(g, interleaved), copies, noop_with_empty_axes=1), x)
 
 
 @gradient_rule("Concat")
@@ -61,3 +72,34 @@ def pad(n: Call, g: Tensor) -> Grads:
         return route_back(g, x, lambda positions: op.Pad(positions, pads, None, axes, mode=mode)), None
     fill, is_border = n.optional(2), op.Pad(zeros_like(x), pads, 1, axes)
     return op.Pad(g, -pads, None, axes), None if fill is None else reshape_like(op.ReduceSum(g * is_border), fill)
+
+
+@gradient_rule("CenterCropPad", wrt=[0])
+def center_crop_pad(n: Call, g: Tensor) -> Tensor:
+    x, wanted = n.inputs
+    axes = vector(n.ints("axes")) if n.has("axes") else arange(shape_of(wanted))
+    removed = op.Gather(shape_of(x), axes) - wanted.cast(ir.DataType.INT64)
+    before = removed / 2  # Rounded towards zero, as both cropping and padding round.
+    return op.Pad(g, vector(before, removed - before), None, axes)
+
+
+@gradient_rule("Trilu", wrt=[0])
+def trilu(n: Call, g: Tensor) -> Tensor:
+    return op.Trilu(g, n.optional(1), upper=n.int("upper"))
+
+
+@gradient_rule("ReverseSequence", wrt=[0])
+def reverse_sequence(n: Call, g: Tensor) -> Tensor:
+    return op.ReverseSequence(g, n.inputs[1], **n.node.attributes)
+
+
+@gradient_rule("SpaceToDepth")
+def space_to_depth(n: Call, g: Tensor) -> Tensor:
+    return op.DepthToSpace(g, blocksize=n.int("blocksize"), mode=n.string("mode", "DCR"))
+
+
+@gradient_rule("DepthToSpace")
+def depth_to_space(n: Call, g: Tensor) -> Tensor:
+    (x,), block = n.inputs, n.int("blocksize")
+    blocks = reshape(g, dim(g, 0), dim(g, 1), dim(x, 2), block, dim(x, 3), block)
+    return reshape_like(transpose(blocks, [0, 3, 5, 1, 2, 4] if n.string("mode") == "DCR" else [0, 1, 3, 5, 2, 4]), x)

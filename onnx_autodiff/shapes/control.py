@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
 
-from onnx_autodiff.graph.scopes import reads
+from onnx_autodiff.graph.scopes import operator_name, reads
 from onnx_autodiff.shapes.dims import Atom, Dim, fresh
 from onnx_autodiff.shapes.facts import RAGGED, Facts, Kind, facts_of, join, seen_from_outside, unknowns_of
 from onnx_autodiff.shapes.infer import Site, infer_graph, shape_rule
+from onnx_autodiff.shapes.layout import as_shape
 from onnx_autodiff.shapes.sequences import element_of, sequence_of, unwrapped
 
 STEADY_CARRIES = (
@@ -21,6 +21,16 @@ STEADY_CARRIES = (
 def outer_unknowns(node: ir.Node) -> frozenset[Atom]:
     """The unknowns that are the same throughout one run of `node`."""
     return unknowns_of(map(facts_of, reads(node)))
+
+
+def makes_every_trip(node: ir.Node) -> bool:
+    """Whether a Loop's condition always holds. onnxruntime heeds the body's even where the node has none."""
+    body, first = node.attributes["body"].as_graph(), node.inputs[1]
+    following: ir.Value | None = body.outputs[0]
+    while following and (producer := following.producer()) is not None and operator_name(producer) == "Identity":
+        following = producer.inputs[0]
+    holds = [value for value in (first, following) if value is not None and value is not body.inputs[1]]
+    return all(facts_of(value).numbers == [True] for value in holds)
 
 
 def stacked(row: Facts, count: Dim, axis: int = 0) -> Facts:
@@ -62,7 +72,8 @@ def loop(n: Site) -> list[Facts]:
         carries = widened
     # An optional that goes in may come out as what it holds.
     finals = [carry if carry.kind is result.kind else unwrapped(carry) for carry, result in zip(carries, results)]
-    trips = fresh()
+    limit = n.optional(0)
+    (trips,) = (as_shape(limit) if limit is not None and makes_every_trip(n.node) else None) or (fresh(),)
     rows = [stacked(seen_from_outside(row, outer), trips) for row in results[len(carries) :]]
     return [*(seen_from_outside(final, outer) for final in finals), *rows]
 

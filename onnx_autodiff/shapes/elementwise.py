@@ -15,12 +15,60 @@ from onnx_autodiff.shapes import dims
 from onnx_autodiff.shapes.facts import FLOATS, INDEX_TYPES, MAX_CONTENT, Facts, Shape, holding, of_tensor
 from onnx_autodiff.shapes.infer import Site, shape_rule
 
-_SHAPE_PRESERVING = """
-    Abs Acos Acosh Asin Asinh Atan Atanh Ceil Celu Clip Cos Cosh CumProd CumSum Elu Erf Exp Floor Gelu
-    GroupNormalization HardSigmoid HardSwish Hardmax InstanceNormalization LRN LeakyRelu Log LogSoftmax
-    LpNormalization MeanVarianceNormalization Mish Reciprocal Relu ReverseSequence Round ScatterElements ScatterND Selu
-    Shrink Sigmoid Sign Sin Sinh Softmax Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu Trilu
-""".split()
+_SHAPE_PRESERVING = [
+    "Abs",
+    "Acos",
+    "Acosh",
+    "Asin",
+    "Asinh",
+    "Atan",
+    "Atanh",
+    "Ceil",
+    "Celu",
+    "Clip",
+    "Cos",
+    "Cosh",
+    "CumProd",
+    "CumSum",
+    "Elu",
+    "Erf",
+    "Exp",
+    "Floor",
+    "Gelu",
+    "GroupNormalization",
+    "HardSigmoid",
+    "HardSwish",
+    "Hardmax",
+    "InstanceNormalization",
+    "LRN",
+    "LeakyRelu",
+    "Log",
+    "LogSoftmax",
+    "LpNormalization",
+    "MeanVarianceNormalization",
+    "Mish",
+    "Reciprocal",
+    "Relu",
+    "ReverseSequence",
+    "Round",
+    "ScatterElements",
+    "ScatterND",
+    "Selu",
+    "Shrink",
+    "Sigmoid",
+    "Sign",
+    "Sin",
+    "Sinh",
+    "Softmax",
+    "Softplus",
+    "Softsign",
+    "Sqrt",
+    "Swish",
+    "Tan",
+    "Tanh",
+    "ThresholdedRelu",
+    "Trilu",
+]
 _PREDICATES = ["And", "Or", "Xor", "Not", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf"]
 _ARITHMETIC = ["Add", "Sub", "Mul", "Div", "Mod", "Neg", "Pow", "Max", "Min", "Sum", "Mean", "PRelu"]
 

@@ -11,7 +11,9 @@ from onnx_autodiff.shapes.facts import Facts, holding, unknown_shape
 from onnx_autodiff.shapes.infer import Site, shape_rule
 from onnx_autodiff.shapes.layout import normal_axes
 
-REDUCTIONS = [f"Reduce{kind}" for kind in "Sum Mean Max Min Prod L1 L2 LogSum LogSumExp SumSquare".split()]
+REDUCTIONS = [
+    f"Reduce{kind}" for kind in ["Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "LogSum", "LogSumExp", "SumSquare"]
+]
 
 
 @shape_rule("MatMul")

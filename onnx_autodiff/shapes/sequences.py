@@ -7,8 +7,10 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from onnx_autodiff.errors import Unsupported
+from onnx_autodiff.graph.attributes import Attributes
 from onnx_autodiff.shapes.dims import fresh
-from onnx_autodiff.shapes.facts import RAGGED, Facts, Kind, join, of_type
+from onnx_autodiff.shapes.facts import RAGGED, Facts, Kind, facts_of, join, of_type
 from onnx_autodiff.shapes.infer import Site, shape_rule
 
 _UNWRAPPED = {Kind.OPTIONAL: Kind.TENSOR, Kind.OPTIONAL_SEQUENCE: Kind.SEQUENCE}
@@ -55,15 +57,23 @@ def sequence_at(n: Site) -> Facts:
     return element_of(n.inputs[0])
 
 
+def drops_the_axis(n: Attributes) -> bool:
+    """For SplitToSequence. Unlike the standard, onnxruntime also heeds `keepdims` beside a single size."""
+    split = n.node.inputs[1] if len(n.node.inputs) > 1 else None
+    if n.int("keepdims") or split is None:
+        return not n.int("keepdims")
+    if facts_of(split).rank is None:
+        raise Unsupported("it has keepdims=0 and sizes of unknown rank")
+    return facts_of(split).rank == 0
+
+
 @shape_rule("SplitToSequence")
 def split_to_sequence(n: Site) -> Facts:
     x, split = n.inputs[0], n.optional(1)
     if x.shape is None:
         return sequence_of(x)
     axis = range(len(x.shape))[n.int("axis")]
-    if not n.int("keepdims") and split is not None and split.rank != 1:
-        return sequence_of(x.shaped(None))  # With a single size, runtimes disagree on whether the axis stays.
-    middle = [RAGGED] if split is not None else [1] if n.int("keepdims") else []
+    middle = [] if drops_the_axis(n) else [1] if split is None else [RAGGED]
     return sequence_of(x.shaped([*x.shape[:axis], *middle, *x.shape[axis + 1 :]]))
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
-from dataclasses import asdict
 from typing import overload
 
 import onnx
@@ -13,7 +12,8 @@ import onnx_ir as ir
 from onnx_autodiff.emit.builder import Builder
 from onnx_autodiff.emit.tensor import Tensor, constant
 from onnx_autodiff.engine import cotangents
-from onnx_autodiff.engine.sweep import Sweep
+from onnx_autodiff.engine.call import complete_calls
+from onnx_autodiff.engine.differentiator import Differentiator
 from onnx_autodiff.errors import AutodiffWarning, NotDifferentiableError
 from onnx_autodiff.graph import manifest
 from onnx_autodiff.graph.load import ModelLike, PathLike
@@ -21,6 +21,7 @@ from onnx_autodiff.graph.manifest import Role
 from onnx_autodiff.graph.proto import to_proto
 from onnx_autodiff.graph.scopes import name_of
 from onnx_autodiff.shapes.facts import Kind, facts_of
+from onnx_autodiff.strategy import Strategy
 from onnx_autodiff.targets.onnxruntime import finish
 from onnx_autodiff.transforms.interface import Interface
 from onnx_autodiff.transforms.options import GradOptions
@@ -45,7 +46,10 @@ def grad(model: ModelLike, **options: object) -> ir.Model | onnx.ModelProto:
         stop_gradient: Selectors of values to treat as constants.
         expose: Selectors of inner values to return as outputs too.
         allow_zero: Give zeros for a named `wrt` value that no gradient reaches, instead of refusing.
+        straight_through: Let rounding and quantizing pass the gradient on, within their range.
         weights: "embedded" leaves differentiated weights in the model, and "inputs" makes them required inputs.
+        stitch: The strategy for subgraphs, such as "recompute-minimal".
+        callees: Backward graphs for functions, by name, to use instead of deriving them. See `ad.subgraphs`.
         dim: Sizes for symbolic dimensions, as "batch=8".
         input_shape: Shapes for inputs, as "x:2,3".
 
@@ -59,21 +63,26 @@ def grad(model: ModelLike, **options: object) -> ir.Model | onnx.ModelProto:
 
 
 def build_gradient(source: ModelLike, options: GradOptions) -> tuple[ir.Model, Summary]:
-    plan = make_plan(source, options)
+    return carry_out(make_plan(source, options), options)
+
+
+def carry_out(plan: Plan, options: GradOptions) -> tuple[ir.Model, Summary]:
     if plan.blockers:
         raise NotDifferentiableError(plan.blockers)
     model, interface = plan.model, Interface(plan.model)
     resolved = {"wrt": plan.wrt, "of": plan.of, "stop_gradient": plan.stopped, "expose": plan.exposed}
-    record = asdict(options) | {option: [name_of(value) for value in values] for option, values in resolved.items()}
+    record = vars(options) | {option: [name_of(value) for value in values] for option, values in resolved.items()}
+    record["callees"] = list(options.callees or ())
     summary = summarise(plan)
 
     if options.weights == "inputs":
         interface.feed_weights(plan.wrt)
     for value in plan.exposed:
         interface.expose(value)
+    engine = Differentiator(plan.activity, Strategy(options.stitch))
     with Builder(model, model.graph).active() as builder:
         seeds = list(_seeds(plan, options, interface, builder))
-        totals = Sweep(plan.activity, lambda node, incoming: ())(model.graph, seeds)
+        totals = engine.sweep(model.graph, seeds)
         gradients = {}
         for value in plan.wrt:
             builder.work_for(name_of(value), "grad")
@@ -83,6 +92,8 @@ def build_gradient(source: ModelLike, options: GradOptions) -> tuple[ir.Model, S
                 )
             total = totals[value] if value in totals else cotangents.zeros(Tensor(value))
             gradients[interface.add_output(total, Role.GRADIENT, value, "grad")] = value
+    complete_calls(model)
+    summary = summary.with_subgraphs(engine)
     finish(model, gradients)
     manifest.append(model, manifest.Transform("grad", record, tuple(interface.inputs), tuple(interface.outputs)))
     return model, summary.with_interface(model)

@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
-from onnx_autodiff.errors import Blocker
+from onnx_autodiff.errors import Blocker, NotDifferentiableError
 from onnx_autodiff.graph.load import ModelLike, working_copy
 from onnx_autodiff.graph.names import ORIGIN
 from onnx_autodiff.graph.scopes import all_nodes, name_of, operator_name
 from onnx_autodiff.prepare.pipeline import prepare
 from onnx_autodiff.prepare.select import Catalogue
 from onnx_autodiff.shapes.facts import facts_of
+from onnx_autodiff.transforms.grad import carry_out
 from onnx_autodiff.transforms.options import GradOptions
 from onnx_autodiff.transforms.plan import NothingToDifferentiate, make_plan
-from onnx_autodiff.transforms.summary import ValueInfo, describe
+from onnx_autodiff.transforms.summary import Stitching, ValueInfo, describe
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Inspection:
     outputs: list[ValueInfo]
     weights: list[StoredInfo]
     values: list[InnerInfo]
+    subgraphs: list[Stitching]
     blockers: list[Blocker]
     warnings: list[str]
 
@@ -47,6 +49,7 @@ def inspect(model: ModelLike, **options: object) -> Inspection:
     settings, source = GradOptions.of_keywords(**options), working_copy(model)
     prepared = prepare(source, settings.dim, settings.input_shape)
     catalogue, graph = Catalogue(prepared), prepared.graph
+    subgraphs: list[Stitching] = []
     try:
         plan = make_plan(source, settings)
     except NothingToDifferentiate as error:
@@ -54,6 +57,11 @@ def inspect(model: ModelLike, **options: object) -> Inspection:
     else:
         chosen, skipped = set(map(name_of, plan.wrt)), {name_of(value): why for value, why in plan.skipped.items()}
         blockers, warnings = plan.blockers, plan.warnings
+        if not blockers:
+            try:  # Only building the gradient shows what is saved, and what a rule or the strategy declines.
+                subgraphs = carry_out(plan, settings)[1].subgraphs
+            except NotDifferentiableError as error:
+                blockers = list(error.blockers)
     weights = [
         StoredInfo(
             **vars(describe(value, "weight")),
@@ -76,6 +84,7 @@ def inspect(model: ModelLike, **options: object) -> Inspection:
         outputs=[describe(value, "output") for value in graph.outputs],
         weights=weights,
         values=[info for info in values if info.name],
+        subgraphs=subgraphs,
         blockers=blockers,
         warnings=warnings,
     )

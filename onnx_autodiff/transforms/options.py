@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING
 
 from onnx_autodiff.errors import UsageError
+from onnx_autodiff.strategy import Strategy
 
-Names = str | Sequence[str] | None
+if TYPE_CHECKING:
+    from onnx_autodiff.transforms.callees import BackwardGraph
 
 WEIGHT_MODES = ("embedded", "inputs")
+STRATEGIES = tuple(strategy.value for strategy in Strategy)
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,10 @@ class GradOptions:
     dim: Sequence[str] = ()
     input_shape: Sequence[str] = ()
     allow_zero: bool = False
+    straight_through: bool = False
     weights: str = "embedded"
+    stitch: str = Strategy.SAFE_ADD_FWD_OUTPUTS.value
+    callees: Mapping[str, BackwardGraph] | None = None
 
     @classmethod
     def of_keywords(cls, **given: object) -> GradOptions:
@@ -35,6 +42,7 @@ class GradOptions:
 
     def __post_init__(self) -> None:
         _check_choice("weights", self.weights, WEIGHT_MODES)
+        Strategy.named(self.stitch)
 
 
 def _strings(option: str, value: object) -> tuple[str, ...]:

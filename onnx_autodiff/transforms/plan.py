@@ -12,12 +12,15 @@ from onnx_autodiff.engine import diagnosis
 from onnx_autodiff.engine.activity import Activity, expand_active
 from onnx_autodiff.errors import Blocker, UsageError
 from onnx_autodiff.graph.load import ModelLike
+from onnx_autodiff.prepare.branches import inline_decided_branches
 from onnx_autodiff.prepare.pipeline import prepare, refresh_facts
 from onnx_autodiff.prepare.select import INPUTS, WEIGHTS, Catalogue
+from onnx_autodiff.prepare.straight_through import pass_straight_through
 from onnx_autodiff.prepare.weights import NotAWeight
 from onnx_autodiff.primitives.stop import stop_gradient
 from onnx_autodiff.shapes.facts import facts_of
 from onnx_autodiff.shapes.infer import mark_variable
+from onnx_autodiff.transforms.callees import supply
 from onnx_autodiff.transforms.options import GradOptions
 
 FROZEN = "frozen"
@@ -48,6 +51,7 @@ class Plan:
 
 def make_plan(source: ModelLike, options: GradOptions) -> Plan:
     model = prepare(source, options.dim, options.input_shape)
+    supply(model, options.callees or {})
     catalogue = Catalogue(model)
     of = _in_main_graph(model, "--of", _floats("--of", _select(catalogue, "--of", options.of, catalogue.outputs)))
     of = of or catalogue.outputs
@@ -59,21 +63,22 @@ def make_plan(source: ModelLike, options: GradOptions) -> Plan:
         if value in of:
             raise UsageError(f"'{value.name}' is both differentiated and stopped. Name other outputs with --of.")
         stop_gradient(value, model)
+    if options.straight_through:
+        pass_straight_through(model)
 
     usual = [*catalogue.weights, *catalogue.inputs]
     frozen = set(_select(catalogue, "--freeze", options.freeze, usual))
     named = set(_select(catalogue, "--wrt", [s for s in options.wrt if s not in (WEIGHTS, INPUTS)], usual))
     candidates = _in_main_graph(model, "--wrt", _floats("--wrt", _select(catalogue, "--wrt", options.wrt, usual)))
     if not options.wrt:
-        has_weights = not expand_active(model, model.graph, catalogue.weights, of).useful.isdisjoint(catalogue.weights)
+        has_weights = not _analyse(model, catalogue.weights, of).useful.isdisjoint(catalogue.weights)
         candidates = catalogue.weights if has_weights else catalogue.inputs or catalogue.weights
     chosen = [value for value in candidates if value not in frozen]
     if not chosen:
         cause = "--freeze leaves nothing" if candidates else "the model has no weight and no float input"
         raise NothingToDifferentiate(f"{cause} to differentiate", "Choose values with --wrt")
-    _forget_numbers(model, chosen)
 
-    activity = expand_active(model, model.graph, chosen, of)
+    activity = _analyse(model, chosen, of)
     wrt = [value for value in chosen if value in activity or value in named]
     skipped: dict[ir.Value, str] = {value: FROZEN for value in candidates if value in frozen}
     skipped |= {value: NotAWeight.UNREACHED for value in chosen if value not in activity and value not in named}
@@ -117,10 +122,11 @@ def _in_main_graph(model: ir.Model, option: str, values: list[ir.Value]) -> list
     return values
 
 
-def _forget_numbers(model: ir.Model, wrt: list[ir.Value]) -> None:
-    """A value that is differentiated may be changed, so no rule may take its stored numbers for granted."""
-    known = [value for value in wrt if facts_of(value).content is not None]
-    for value in known:
-        mark_variable(value)
-    if known:
+def _analyse(model: ir.Model, wrt: list[ir.Value], of: list[ir.Value]) -> Activity:
+    # A value that is differentiated may be changed, so nothing may take its stored numbers for granted.
+    if known := [value for value in wrt if facts_of(value).content is not None]:
+        for value in Activity(model, model.graph, known, of).useful.intersection(known):
+            mark_variable(value)
         refresh_facts(model)
+    inline_decided_branches(model)
+    return expand_active(model, model.graph, wrt, of)

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
+from onnx_autodiff.engine.differentiator import Differentiator
+from onnx_autodiff.engine.host import inner_name
 from onnx_autodiff.graph import manifest
-from onnx_autodiff.graph.scopes import name_of
+from onnx_autodiff.graph.scopes import name_of, places
 from onnx_autodiff.shapes.dims import Symbolic
 from onnx_autodiff.shapes.facts import Kind, facts_of
 from onnx_autodiff.transforms.plan import Plan
@@ -36,6 +38,15 @@ class Skipped:
 
 
 @dataclass(frozen=True)
+class Stitching:
+    """What the backward pass of one subgraph or function gets from the forward pass, and what it computes again."""
+
+    graph: str
+    saved: list[str]
+    recomputed: list[str]
+
+
+@dataclass(frozen=True)
 class Summary:
     wrt: list[ValueInfo]
     of: list[ValueInfo]
@@ -43,6 +54,16 @@ class Summary:
     warnings: list[str]
     inputs: list[ValueInfo] = field(default_factory=list)
     outputs: list[ValueInfo] = field(default_factory=list)
+    subgraphs: list[Stitching] = field(default_factory=list)
+
+    def with_subgraphs(self, engine: Differentiator) -> Summary:
+        def names(values: list[ir.Value]) -> list[str]:
+            return list(dict.fromkeys(map(inner_name, values)))
+
+        made = [
+            (place, engine.choices[graph]) for graph, place in places(engine.model).items() if graph in engine.choices
+        ]
+        return replace(self, subgraphs=[Stitching(place, names(c.saved), names(c.recomputed)) for place, c in made])
 
     def with_interface(self, derived: ir.Model) -> Summary:
         transform = manifest.read(derived)[-1]

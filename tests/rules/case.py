@@ -70,7 +70,8 @@ class Case:
         return model
 
     def feeds(self, fed_settings=False):
-        return {**self.wrt, **(self.settings if fed_settings else {})}
+        """Copies, since training-mode BatchNormalization overwrites its caller's arrays."""
+        return {name: array.copy() for name, array in {**self.wrt, **(self.settings if fed_settings else {})}.items()}
 
 
 def _info(name, array, shape):

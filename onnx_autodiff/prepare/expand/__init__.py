@@ -1,3 +1,14 @@
 """Rare and fused operators, spelled out in common ones so that they need no rule of their own."""
 
-from onnx_autodiff.prepare.expand import losses  # noqa: F401
+from onnx_autodiff.prepare.expand import (  # noqa: F401  # noqa: F401  # noqa: F401
+    classical,
+    fused,
+    fused_attention,
+    fused_norms,
+    grouped_attention,
+    losses,
+    packed,
+    quantizers,
+    recurrent,
+    scans,
+)

@@ -28,7 +28,7 @@ _REFUSAL = "onnx_autodiff.refusal"
 def expansion(*operators: str) -> Callable[[_Expansion], _Expansion]:
     """Register how to compute these operators' outputs. It is used only where a gradient must pass.
 
-    For an operator that ONNX has no schema for, the expansion also serves as the shape rule.
+    For an operator from outside the standard, the expansion also serves as the shape rule.
     """
 
     def register(function: _Expansion) -> _Expansion:
@@ -47,10 +47,15 @@ def expand(model: ir.Model, nodes: Iterable[ir.Node]) -> None:
         try:
             return EXPANSIONS[operator_name(n.node)](n)
         except Unsupported as error:
-            n.node.meta[_REFUSAL] = str(error)
+            refuse(n.node, str(error))
             return None
 
     rewrite(model, nodes, "expand", attempt)
+
+
+def refuse(node: ir.Node, reason: str) -> None:
+    """Record why no gradient can pass `node`, in case one has to."""
+    node.meta[_REFUSAL] = reason
 
 
 def refusal(node: ir.Node) -> str | None:
@@ -59,12 +64,16 @@ def refusal(node: ir.Node) -> str | None:
 
 
 def _trace(n: Site) -> list[Facts] | None:
-    if n.schema is not None:
-        return None
+    is_standard = n.schema is not None and not n.node.domain
+    return None if is_standard else traced_facts(n, EXPANSIONS[operator_name(n.node)])
+
+
+def traced_facts(n: Site, function: Expansion) -> list[Facts]:
+    """The facts of what `function` would build for this node."""
     scratch = ir.Graph([], [], nodes=[])
     try:
         with Builder(n.model, scratch).active():
-            results = EXPANSIONS[operator_name(n.node)](Call(n.node, n.model))
+            results = function(Call(n.node, n.model))
     finally:
         detach(scratch)
     listed = [results] if isinstance(results, Tensor) else results

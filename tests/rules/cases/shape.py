@@ -31,4 +31,13 @@ CASES = [
     Case("y = Pad(x, pads, fill, axes)", x=(2, 3), fill=(), pads=[1, 2], axes=[-1]),
     *(Case(f'y = Pad<mode = "{mode}">(x, pads)', x=(3, 4), pads=[1, 2, 2, 0]) for mode in ("reflect", "edge", "wrap")),
     Case("y = Pad<pads = [1, 0, 0, 2], value = 1.5>(x)", opset=10, x=(2, 3)),
+    Case("y = Tile(x, repeats)", x=(2, 3, 2), repeats=[2, 1, 3]),
+    Case("y = CenterCropPad(x, size)", x=(7, 2, 4), size=[4, 5, 4]),
+    Case("y = CenterCropPad<axes = [-1]>(x, size)", x=(2, 6), size=[3]),
+    Case("y = Trilu(x)", x=(2, 3, 4)),
+    Case("y = Trilu<upper = 0>(x, k)", x=(4, 3), k=-1),
+    Case("y = ReverseSequence<batch_axis = 0, time_axis = 1>(x, lengths)", x=(3, 4, 2), lengths=[1, 4, 3]),
+    Case("y = SpaceToDepth<blocksize = 2>(x)", x=(2, 2, 4, 6)),
+    Case('y = SpaceToDepth<blocksize = 2, mode = "CRD">(x)', opset=28, x=(1, 2, 4, 2)),
+    *(Case(f'y = DepthToSpace<blocksize = 2, mode = "{mode}">(x)', x=(2, 8, 2, 3)) for mode in ("DCR", "CRD")),
 ]

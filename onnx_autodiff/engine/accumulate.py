@@ -1,0 +1,92 @@
+"""Summing, over the trips of a Loop, the gradient of a value that its body captures."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from onnx_autodiff.emit.arrays import same_shape
+from onnx_autodiff.emit.builder import current_builder
+from onnx_autodiff.emit.control import if_else
+from onnx_autodiff.emit.tensor import Tensor
+from onnx_autodiff.engine import cotangents
+from onnx_autodiff.engine.tape import LoopHost
+from onnx_autodiff.graph.scopes import operator_name
+from onnx_autodiff.primitives.batched import Batch, batch_of
+from onnx_autodiff.shapes.facts import Kind
+
+
+class Accumulator:
+    """Most terms are added to a carry. Those that can be summed for all trips at once are put off until the end.
+
+    So reading one row of a tensor does not cost a whole tensor on each trip, and a weight's gradient is one large
+    matrix product instead of many small ones.
+    """
+
+    def __init__(self, primal: Tensor, host: LoopHost, *, defers_products: bool) -> None:
+        self.primal = primal
+        self._host, self._defers_products = host, defers_products
+        self._batches: list[Batch] = []
+        self._has_dense_terms = False
+
+    @property
+    def rows(self) -> list[Tensor]:
+        """What each trip must emit for the terms that were put off."""
+        return [row for batch in self._batches for row in batch.rows]
+
+    def add(self, total: Tensor, g: Tensor, trip: Tensor) -> Tensor:
+        for term in _terms(g):
+            batch = batch_of(term, trip)
+            if batch is not None and self._is_worthwhile(batch):
+                self._batches.append(batch)
+            else:
+                total, self._has_dense_terms = cotangents.add(total, term), True
+        return total
+
+    def finish(self, dense: Tensor, stacks: Iterator[Tensor], trips: Tensor) -> Tensor:
+        """`stacks` yields the stacked `rows`, last trip first."""
+        if not self._batches:
+            return dense
+        operands = [[next(stacks) for _ in batch.rows] for batch in self._batches]
+
+        def with_deferred_terms() -> list[Tensor]:
+            total, *others = (batch.total(stacked, self.primal) for batch, stacked in zip(self._batches, operands))
+            for term in [*others, dense] if self._has_dense_terms else others:
+                total = total + term
+            return [total]
+
+        # After no trips at all, the stacks do not even have the right rank.
+        zeros = cotangents.zeros
+        return if_else(trips > 0, with_deferred_terms, lambda: [zeros(self.primal)], [dense.facts])[0]
+
+    def _is_worthwhile(self, batch: Batch) -> bool:
+        if not all(self._host.is_stackable(row.facts) for row in batch.rows):
+            return False
+        if batch.is_sparse:
+            return True
+        # Stacking a product's factors costs memory, and one that is captured would be stacked again and again.
+        return self._defers_products and all(_source(row).value.graph is current_builder().graph for row in batch.rows)
+
+
+def _terms(total: Tensor) -> Iterator[Tensor]:
+    pending = [total]
+    while pending:
+        term = _source(pending.pop())
+        addends = _inputs(term.value.producer(), "Add")
+        if term.facts.kind is Kind.TENSOR and addends and all(same_shape(addend, total) for addend in addends):
+            pending += addends
+        else:
+            yield term
+
+
+def _source(x: Tensor) -> Tensor:
+    while copied := _inputs(x.value.producer(), "Identity"):
+        (x,) = copied
+    return x
+
+
+def _inputs(node: ir.Node | None, operator: str) -> list[Tensor]:
+    if node is None or operator_name(node) != operator or node.graph is not current_builder().graph:
+        return []
+    return [Tensor(value) for value in node.inputs if value is not None]

@@ -1,0 +1,61 @@
+"""Sweeping and stitching, recursively over every graph that a node runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from onnx_autodiff.engine.activity import Activity
+from onnx_autodiff.engine.backward import Backward, create_backward
+from onnx_autodiff.engine.diagnosis import refused
+from onnx_autodiff.engine.host import Host
+from onnx_autodiff.engine.stitch import CannotSave, default_choice, stitch
+from onnx_autodiff.engine.sweep import Contributions, Sweep
+from onnx_autodiff.errors import NotDifferentiableError
+from onnx_autodiff.graph.scopes import operator_name
+from onnx_autodiff.rules.registry import Grads
+from onnx_autodiff.strategy import Strategy
+
+CALL = "a call"  # Stands for every function in the table below.
+
+# For each kind of node that runs a graph: how to call the backward graphs of what it runs.
+WIRINGS: dict[str, Callable[[Differentiator, ir.Node, Grads], Contributions]] = {}
+
+
+@dataclass
+class Choices:
+    """What became of the values that one backward graph reads."""
+
+    backward: Backward
+    saved: list[ir.Value] = field(default_factory=list)
+    recomputed: list[ir.Value] = field(default_factory=list)
+
+
+class Differentiator:
+    def __init__(self, activity: Activity, strategy: Strategy) -> None:
+        self.model, self.activity, self.strategy = activity.model, activity, strategy
+        self.sweep = Sweep(activity, self._wire)
+        self.choices: dict[ir.Graph, Choices] = {}
+        self.backward_functions: dict[Hashable, tuple[Backward, ir.Function]] = {}
+
+    def stitched_backward(
+        self, host: Host, provided: Sequence[ir.Value], wanted: Sequence[ir.Value], or_zeros: Collection[ir.Value] = ()
+    ) -> Backward:
+        backward = create_backward(
+            self.sweep, host.graph, provided, wanted, is_costly=host.is_costly, or_zeros=or_zeros
+        )
+        result = stitch(backward, self.strategy, host, default_choice(backward, self.strategy, host))
+        choices = self.choices.setdefault(host.graph, Choices(result.backward))
+        choices.saved += result.saved
+        choices.recomputed += result.recomputed
+        return result.backward
+
+    def _wire(self, node: ir.Node, incoming: Grads) -> Contributions:
+        wiring = WIRINGS[CALL if node.op_identifier() in self.model.functions else operator_name(node)]
+        try:
+            return list(wiring(self, node, incoming))
+        except CannotSave as error:
+            remedy = f"Use --stitch {Strategy.SAFE_ADD_FWD_OUTPUTS}, which recomputes what it cannot save"
+            raise NotDifferentiableError([refused(node, self.model, str(error), remedy)]) from error

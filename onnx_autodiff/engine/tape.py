@@ -1,0 +1,110 @@
+"""Recording a value on each trip of a Loop, so that the backward Loop can read it back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from onnx_autodiff.emit.builder import Builder
+from onnx_autodiff.emit.control import add_output, placeholder
+from onnx_autodiff.emit.packing import pack, unpack
+from onnx_autodiff.emit.tensor import Tensor, op
+from onnx_autodiff.engine.backward import SHAPE_READERS
+from onnx_autodiff.engine.host import Host, append_output, output_at
+from onnx_autodiff.graph.edit import graph_of, rewire
+from onnx_autodiff.graph.randomness import is_random
+from onnx_autodiff.graph.scopes import name_of, operator_name, reads
+from onnx_autodiff.shapes.control import outer_unknowns, stacked
+from onnx_autodiff.shapes.dims import fresh
+from onnx_autodiff.shapes.facts import Facts, Kind, facts_of, is_fixed
+
+Reader = Callable[[Tensor], Tensor]
+
+
+class LoopHost(Host):
+    """A value is taped as a scan output where its shape is fixed, and otherwise in a sequence."""
+
+    def __init__(self, model: ir.Model, node: ir.Node) -> None:
+        super().__init__(model, node.attributes["body"].as_graph())
+        self.node = node
+        self.unknowns = outer_unknowns(node)
+        self._readers: dict[ir.Value, Reader] = {}
+        self._varying: set[ir.Value] = set()
+        self._scanned: set[ir.Node] = set()
+
+    @property
+    def carry_count(self) -> int:
+        return len(self.graph.inputs) - 2
+
+    def is_stackable(self, facts: Facts) -> bool:
+        return facts.kind is Kind.TENSOR and is_fixed(facts.shape, self.unknowns)
+
+    def is_costly(self, value: ir.Value) -> bool:
+        return value.graph is self.graph and value not in self.graph.outputs[1 + self.carry_count :]
+
+    def why_not_saved(self, value: ir.Value) -> str | None:
+        if self.is_stackable(facts_of(value)):
+            return None
+        is_tensor = facts_of(value).kind is Kind.TENSOR
+        return "its shape may change from trip to trip" if is_tensor else "a Loop can stack only tensors"
+
+    def always_saves(self, value: ir.Value) -> bool:
+        """A shape is far smaller than what it would be recomputed from."""
+        producer = value.producer()
+        return producer is not None and operator_name(producer) in SHAPE_READERS
+
+    def never_saves(self, value: ir.Value) -> bool:
+        """What is the same on every trip is not worth a tape."""
+        if value.producer() not in self._scanned:
+            self._varying.update(self.graph.inputs)
+            for node in self.graph:
+                if not self._varying.isdisjoint(reads(node)) or is_random(node, self.model):
+                    self._varying.update(node.outputs)
+                self._scanned.add(node)
+        return value not in self._varying
+
+    def save(self, value: ir.Value) -> None:
+        self.reader(value)
+
+    def reader(self, value: ir.Value) -> Reader:
+        """A function that gives `value` as it was on a given trip."""
+        if value not in self._readers:
+            self._readers[value] = self._record(value)
+        return self._readers[value]
+
+    def stack(self, value: ir.Value) -> Tensor:
+        """The scan output that holds `value`, which is added if there is none."""
+        rows = list(self.graph.outputs[1 + self.carry_count :])
+        if value in rows:
+            return Tensor(output_at(self.node, self.carry_count + rows.index(value)))
+        add_output(self.graph, value, self.model)
+        return Tensor(append_output(self.node, value, stacked(facts_of(value), fresh())))
+
+    def _record(self, value: ir.Value) -> Reader:
+        facts = facts_of(value)
+        if self.is_stackable(facts) or value in self.graph.outputs[1 + self.carry_count :]:
+            rows = self.stack(value)
+            return lambda trip: op.Gather(rows, trip)
+        if facts.kind is Kind.TENSOR:
+            items = self._collect(value)
+            return lambda trip: op.SequenceAt(items, trip)
+        with Builder(self.model, self.graph).active():
+            parts = pack(Tensor(value))
+        readers = [self.reader(part.value) for part in parts]
+        return lambda trip: unpack([read(trip) for read in readers], facts)
+
+    def _collect(self, value: ir.Value) -> Tensor:
+        """Carry a sequence through the Loop, and append to it. Each append costs time in proportion to its length."""
+        facts, position = Facts(facts_of(value).dtype, kind=Kind.SEQUENCE), self.carry_count
+        outer = Builder(self.model, graph_of(self.node))
+        outer.cursor = self.node
+        with outer.active():
+            empty = op.SequenceEmpty(dtype=facts.dtype)
+        before, after = (placeholder(f"{name_of(value)}/tape", facts) for _ in range(2))
+        self.graph.inputs.append(before)
+        with Builder(self.model, self.graph).active():
+            add_output(self.graph, op.SequenceInsert(Tensor(before), Tensor(value)).value, self.model, 1 + position)
+        outputs = [*self.node.outputs[:position], after, *self.node.outputs[position:]]
+        self.node = rewire(self.node, [*self.node.inputs, empty.value], outputs)
+        return Tensor(after)

@@ -1,0 +1,39 @@
+"""Turning the weights that linear models keep in attributes into stored tensors, which can be differentiated."""
+
+from __future__ import annotations
+
+import contextlib
+
+import onnx_ir as ir
+
+from onnx_autodiff.emit.call import Call
+from onnx_autodiff.emit.tensor import Tensor
+from onnx_autodiff.errors import Unsupported
+from onnx_autodiff.graph.names import Namespace, origin_of
+from onnx_autodiff.graph.scopes import defined_in, name_of, nested, operator_name, walk
+from onnx_autodiff.graph.tensors import Array
+from onnx_autodiff.prepare.expand.classical import LIFTED, LINEAR_MODELS, linear_parameters
+from onnx_autodiff.prepare.expand.registry import expand
+from onnx_autodiff.shapes.facts import of_tensor, set_facts
+
+
+def lift_attribute_weights(model: ir.Model) -> bool:
+    """Each is named `node.attribute`. Returns whether there were any."""
+    nodes = [node for node in walk(model.graph) if operator_name(node) in LINEAR_MODELS]
+    if not nodes:
+        return False
+    names = Namespace(name_of(value) for graph in nested(model.graph) for value in defined_in(graph))
+
+    def stored(name: str, array: Array) -> Tensor:
+        tensor = ir.tensor(array)
+        value = ir.Value(name=names.claim(name), const_value=tensor)
+        set_facts(value, of_tensor(tensor))
+        model.graph.register_initializer(value)
+        return Tensor(value)
+
+    for node in nodes:
+        with contextlib.suppress(Unsupported):  # Its expansion will refuse it for the same reason.
+            parameters = linear_parameters(Call(node, model))
+            node.meta[LIFTED] = [stored(f"{origin_of(node)}.{name}", array) for name, array in parameters.items()]
+    expand(model, nodes)
+    return True

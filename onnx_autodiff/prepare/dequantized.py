@@ -1,0 +1,195 @@
+"""What each quantized operator computes, in real numbers and before its result is rounded."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from onnx_autodiff.emit.arrays import arange, count, dim, move_axis, ones_vector, rank_of, reshape, scalar, vector
+from onnx_autodiff.emit.call import Call
+from onnx_autodiff.emit.tensor import Tensor, op
+from onnx_autodiff.graph.scopes import operator_name
+from onnx_autodiff.graph.tensors import stored_tensor
+from onnx_autodiff.prepare.expand.registry import expansion, traced_facts
+from onnx_autodiff.shapes.facts import Facts
+from onnx_autodiff.shapes.infer import SHAPE_RULES, Site
+
+FLOAT = ir.DataType.FLOAT
+_MS = "com.microsoft."
+
+
+class Operands:
+    """A quantized node's inputs as floats. `twins` holds the floats that stand for some of the integers."""
+
+    def __init__(self, n: Call, twins: Mapping[ir.Value, Tensor] | None = None) -> None:
+        self._n, self._twins = n, twins or {}
+
+    def __getitem__(self, index: int) -> Tensor:
+        x = self._n.optional(index)
+        assert x is not None
+        return self._twins[x.value] if x.value in self._twins else x.cast(FLOAT)
+
+    def centred(self, index: int, zero: int, axis: int = -1) -> Tensor:
+        """An input less its zero point."""
+        x = self._n.optional(index)
+        assert x is not None
+        # onnxruntime would fold a Cast of a weight into a resident float copy.
+        levels = self[index] if stored_tensor(x.value) is None else op.DequantizeLinear(x, 1.0)
+        return levels if self._n.optional(zero) is None else levels - self.spread(zero, axis, levels)
+
+    def real(self, index: int, axis: int = -1) -> Tensor:
+        """An input that is followed by its scale and its zero point."""
+        levels = self.centred(index, index + 2, axis)
+        return levels * self.spread(index + 1, axis, levels)
+
+    def spread(self, index: int, axis: int, like: Tensor) -> Tensor:
+        """A scale or zero point for the tensor, for an axis or for blocks, shaped to broadcast to `like`."""
+        parameter = self[index]
+        if parameter.shape in ((), (1,)):
+            return scalar(parameter)
+        if block := self._n.int("block_size", 0):
+            return op.Gather(parameter, arange(dim(like, axis)) // block, axis=axis)
+        if axis == -1 or (parameter.rank or 0) > 1:
+            return parameter
+        # A single scale may come with an axis that `like` lacks.
+        trailing = vector(-axis - 1) if axis < 0 else op.Max(rank_of(like) - (axis + 1), 0)
+        return reshape(parameter, count(parameter), ones_vector(trailing))
+
+
+Formula = Callable[[Call, Operands], Tensor]
+
+
+@dataclass(frozen=True)
+class RealForm:
+    """`scale` is the index of the result's scale, which its zero point follows."""
+
+    formula: Formula
+    scale: int | None
+
+
+REAL_FORMS: dict[str, RealForm] = {}
+
+
+def _real_form(*operators: str, scale: int | None = None) -> Callable[[Formula], Formula]:
+    def register(formula: Formula) -> Formula:
+        for operator in operators:
+            REAL_FORMS[operator] = RealForm(formula, scale)
+            SHAPE_RULES.setdefault(operator, _result_facts)
+        return formula
+
+    return register
+
+
+def _result_facts(n: Site) -> Facts | None:
+    if n.schema is not None:
+        return None
+    form = REAL_FORMS[operator_name(n.node)]
+    (real,) = traced_facts(n, lambda call: form.formula(call, Operands(call)))
+    if form.scale is None or n.optional(form.scale) is None:
+        return real.shaped(real.shape, n.inputs[1].dtype if n.node.op_type == "DequantizeLinear" else FLOAT)
+    levels = n.optional(form.scale + 1) or n.inputs[0]
+    return real.shaped(real.shape, ir.DataType.UINT8 if levels.is_float else levels.dtype)
+
+
+@_real_form("QuantizeLinear", f"{_MS}QuantizeLinear", scale=1)
+def _quantize(n: Call, x: Operands) -> Tensor:
+    return x[0]
+
+
+@_real_form("DequantizeLinear", f"{_MS}DequantizeLinear")
+def _dequantize(n: Call, x: Operands) -> Tensor:
+    return x.real(0, n.int("axis", 1))
+
+
+@expansion("DequantizeLinear")
+def dequantize_linear(n: Call) -> Tensor:
+    """For the gradient of a scale. A frozen weight's node is on no active path, and stays."""
+    x, axis = Operands(n), n.int("axis")
+    levels = x[0] if n.optional(2) is None else x[0] - x.spread(2, axis, x[0])
+    return (levels * x.spread(1, axis, levels)).cast(n.output.dtype)
+
+
+@_real_form("MatMulInteger")
+def _matmul_integer(n: Call, x: Operands) -> Tensor:
+    return x.centred(0, 2, axis=-2) @ x.centred(1, 3)
+
+
+@_real_form("ConvInteger")
+def _conv_integer(n: Call, x: Operands) -> Tensor:
+    return op.Conv(x.centred(0, 2), x.centred(1, 3, axis=0), **_settings(n))
+
+
+@_real_form("QLinearMatMul", scale=6)
+def _matmul(n: Call, x: Operands) -> Tensor:
+    return x.real(0, axis=-2) @ x.real(3)
+
+
+@_real_form("QLinearConv", f"{_MS}QLinearConv", scale=6)
+def _conv(n: Call, x: Operands) -> Tensor:
+    bias = None if n.optional(8) is None else x[8] * x[1] * x[4]
+    return _channels_first(n, x.real(0), lambda image: op.Conv(image, x.real(3, axis=0), bias, **_settings(n)))
+
+
+@_real_form(f"{_MS}QGemm", scale=7)
+def _gemm(n: Call, x: Operands) -> Tensor:
+    bias = None if n.optional(6) is None else x[6] * x[1] * x[4]
+    b = x.real(3, axis=0 if n.int("transB", 0) else -1)
+    return op.Gemm(x.real(0), b, bias, beta=n.float("alpha", 1.0), **_settings(n))
+
+
+@_real_form(f"{_MS}DynamicQuantizeMatMul")
+def _dynamic_matmul(n: Call, x: Operands) -> Tensor:
+    product = x[0] @ x.real(1)
+    return product if n.optional(4) is None else product + x[4]
+
+
+@_real_form(f"{_MS}MatMulIntegerToFloat")
+def _matmul_to_float(n: Call, x: Operands) -> Tensor:
+    product = (x.centred(0, 4) @ x.centred(1, 5)) * x[2] * x[3]
+    return product if n.optional(6) is None else product + x[6]
+
+
+@_real_form(f"{_MS}QLinearAdd", scale=6)
+def _add(n: Call, x: Operands) -> Tensor:
+    return x.real(0) + x.real(3)
+
+
+@_real_form(f"{_MS}QLinearMul", scale=6)
+def _mul(n: Call, x: Operands) -> Tensor:
+    return x.real(0) * x.real(3)
+
+
+@_real_form(f"{_MS}QLinearWhere", scale=7)
+def _where(n: Call, x: Operands) -> Tensor:
+    return op.Where(n.inputs[0], x.real(1), x.real(4))
+
+
+@_real_form(f"{_MS}QLinearConcat", scale=0)
+def _concat(n: Call, x: Operands) -> Tensor:
+    return op.Concat(*map(x.real, range(2, len(n.node.inputs), 3)), axis=n.int("axis"))
+
+
+@_real_form(*(f"{_MS}QLinear{name}" for name in ("Sigmoid", "LeakyRelu", "AveragePool", "GlobalAveragePool")), scale=3)
+def _unary(n: Call, x: Operands) -> Tensor:
+    plain = getattr(op, n.node.op_type.removeprefix("QLinear"))
+    return _channels_first(n, x.real(0), functools.partial(plain, **_settings(n)))
+
+
+@_real_form(f"{_MS}QLinearSoftmax", scale=3)
+def _softmax(n: Call, x: Operands) -> Tensor:
+    logits, axis = x.real(0), n.int("axis", -1)
+    if n.int("opset") >= 13:
+        return op.Softmax(logits, axis=axis)
+    return reshape(op.Softmax(op.Flatten(logits, axis=axis)), op.Shape(logits))
+
+
+def _settings(n: Call) -> dict[str, Any]:
+    return {name: attribute for name, attribute in n.node.attributes.items() if name != "channels_last"}
+
+
+def _channels_first(n: Call, x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    return move_axis(function(move_axis(x, -1, 1)), 1, -1) if n.int("channels_last", 0) else function(x)

@@ -1,0 +1,97 @@
+"""onnxruntime's GroupQueryAttention, in which each sequence has its own length within a padded cache."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_autodiff.emit.arrays import arange, count, dim, full, reshape, shape_of, transpose, vector
+from onnx_autodiff.emit.call import Call
+from onnx_autodiff.emit.tensor import Tensor, op
+from onnx_autodiff.errors import Unsupported
+from onnx_autodiff.prepare.expand.contrib import MICROSOFT, require_off, understand
+from onnx_autodiff.prepare.expand.heads import merge_heads, rotate, scaled_scores, split_heads
+from onnx_autodiff.prepare.expand.registry import expansion
+
+_INT64 = ir.DataType.INT64
+_ATTRIBUTES = (
+    *("num_heads", "kv_num_heads", "scale", "softcap", "smooth_softmax", "causal", "local_window_size"),
+    *("do_rotary", "rotary_interleaved", "qk_output", "sliding_window_cache"),
+    # These matter only with inputs that are refused.
+    *("k_quant_type", "v_quant_type", "kv_cache_bit_width", "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"),
+)
+
+
+@expansion(f"{MICROSOFT}.GroupQueryAttention")
+def group_query_attention(n: Call) -> list[Tensor]:
+    understand(n, *_ATTRIBUTES, inputs=range(12), outputs=range(3))
+    require_off(n, "sliding_window_cache")
+    last, total, past_key = n.optional(5), n.optional(6), n.optional(3)
+    if last is None or total is None:
+        raise Unsupported("it lacks the lengths of its sequences")
+    query, key, value = _projections(n)
+    batch, steps = dim(query, 0), dim(query, 2)
+    lengths, total = reshape(last, batch, 1).cast(_INT64) + 1, reshape(total, 1).cast(_INT64)
+    is_prompt = op.Equal(total, steps)
+    earlier = op.Where(is_prompt, 0, lengths - steps)
+    positions = earlier + arange(steps)
+    if n.int("do_rotary", 0):
+        query, key = (_rotated(n, x, positions, is_prompt) for x in (query, key))
+    slots = arange(total if past_key is None else op.Max(total, dim(past_key, 2)))
+    key, value = _appended(past_key, key, earlier, slots), _appended(n.optional(4), value, earlier, slots)
+
+    # The query heads that share a key head are stacked along the positions, so that no key is repeated.
+    groups, heads = n.int("kv_num_heads"), n.int("num_heads")
+    stacked = reshape(query, batch, groups, steps * (heads // groups), dim(query, 3))
+    scores = reshape(scaled_scores(n, stacked, key), batch, heads, steps, count(slots))
+    weights = _softmax(n, scores, _visible(n, slots, positions, lengths))
+    mixed = reshape(weights, shape_of(stacked, 0, 3), count(slots)) @ value
+    return [merge_heads(reshape(mixed, shape_of(query))), key, value]
+
+
+def _projections(n: Call) -> list[Tensor]:
+    counts = [n.int("num_heads"), n.int("kv_num_heads"), n.int("kv_num_heads")]
+    if n.optional(1) is None:
+        return op.Split.outputs(3, split_heads(n.inputs[0], sum(counts)), counts, axis=1)
+    return [split_heads(x, heads) for x, heads in zip(n.inputs, counts)]
+
+
+def _rotated(n: Call, x: Tensor, positions: Tensor, is_prompt: Tensor) -> Tensor:
+    cosines, sines, given = n.optional(7), n.optional(8), n.optional(9)
+    if cosines is None or sines is None:
+        raise Unsupported("it sets do_rotary, but lacks the tables for it")
+    if given is not None:  # For a prompt the kernel reads only the first.
+        positions = op.Where(is_prompt, positions + reshape(given, count(given))[:1], given)
+    return rotate(x, positions, cosines, sines, bool(n.int("rotary_interleaved", 0)))
+
+
+def _appended(past: Tensor | None, new: Tensor, earlier: Tensor, slots: Tensor) -> Tensor:
+    """For each sequence: its `earlier` cached rows, then the new ones, then zeros."""
+    batch, blank = dim(new, 0), full(vector(shape_of(new, 0, 2), 1, dim(new, 3)), 0, new.dtype)
+    rows = op.Concat(*([] if past is None else [past]), new, blank, axis=2)
+    first_new, size = vector(0) if past is None else dim(past, 2), dim(rows, 2)
+    sources = op.Where(slots < earlier, slots, op.Min(slots - earlier + first_new, size - 1))
+    table = reshape(transpose(rows, [0, 2, 1, 3]), batch * size, dim(new, 1), dim(new, 3))
+    return transpose(op.Gather(table, sources + op.Unsqueeze(arange(batch) * size, [1])), [0, 2, 1, 3])
+
+
+def _visible(n: Call, slots: Tensor, positions: Tensor, lengths: Tensor) -> Tensor:
+    """As (batch, 1, query or 1, slot)."""
+    ends = op.Unsqueeze(op.Min(positions + 1, lengths) if n.int("causal", 1) else lengths, [1, 3])
+    if (window := n.int("local_window_size", -1)) < 0:
+        return slots < ends
+    return (slots < ends) & (slots >= ends - window)
+
+
+def _softmax(n: Call, scores: Tensor, visible: Tensor) -> Tensor:
+    slots = dim(scores, 3)
+    if (cap := n.float("softcap", 0.0)) > 0:
+        scores = op.Tanh(scores / cap) * cap
+    if (bias := n.optional(10)) is not None:
+        scores = scores + op.Pad(bias, vector(0, slots - dim(bias, 3)), None, [3])
+    scores, sinks = op.Where(visible, scores, float("-inf")), n.optional(11)
+    if sinks is None and n.int("smooth_softmax", 0) != 1:
+        return op.Softmax(scores)
+    # One more score for each head takes a share of the softmax, and is then dropped.
+    extra = full(vector(shape_of(scores, 0, 3), 1), 0, scores.dtype)
+    extra = extra if sinks is None else extra + reshape(sinks, count(sinks), 1, 1)
+    return op.Slice(op.Softmax(op.Concat(scores, extra, axis=3)), [0], slots, [3])

@@ -1,0 +1,58 @@
+"""MatMulNBits, whose weight is packed into bytes, in blocks that each have a scale."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_autodiff.emit.arrays import dim, reshape, transpose
+from onnx_autodiff.emit.call import Call
+from onnx_autodiff.emit.tensor import Tensor, constant, op
+from onnx_autodiff.errors import Unsupported
+from onnx_autodiff.prepare.expand.contrib import MICROSOFT, require_off, understand
+from onnx_autodiff.prepare.expand.registry import expansion
+
+
+@expansion(f"{MICROSOFT}.MatMulNBits")
+def matmul_n_bits(n: Call) -> Tensor:
+    """This gives shapes, and the reference for `verify`. The operator has a rule, so `grad` leaves the node alone."""
+    weight = interleave(weight_planes(n, n.inputs[1]), n.int("K"))
+    product, bias = n.inputs[0] @ transpose(weight, [1, 0]), n.optional(5)
+    return product if bias is None else product + bias
+
+
+def weight_planes(n: Call, packed: Tensor) -> list[Tensor]:
+    """The dequantized N x K weight, as a matrix for each place in a byte: with 4 bits, the even and odd columns."""
+    understand(n, "K", "N", "bits", "block_size", "accuracy_level", "weight_prepacked", inputs=(0, 1, 2, 3, 5))
+    require_off(n, "weight_prepacked")
+    rows, bits, block_size, dtype = n.int("N"), n.int("bits", 4), n.int("block_size"), n.inputs[0].dtype
+    if bits not in (2, 4, 8):
+        raise Unsupported(f"its weight has {bits} bits, and only 2, 4 and 8 are supported")
+    if 0 in (packed.shape or ()):
+        raise Unsupported("its weight is empty")
+    blocks, per_byte = -(-n.int("K") // block_size), 8 // bits
+    scales, zeros = reshape(n.inputs[2], rows, blocks, 1), op.Unsqueeze(_zero_points(n, rows, blocks, bits), [2])
+    planes = _unpack(reshape(packed, rows, blocks, block_size // per_byte), bits)
+    return [reshape((plane.cast(dtype) - zeros) * scales, rows, blocks * block_size // per_byte) for plane in planes]
+
+
+def interleave(planes: list[Tensor], columns: int) -> Tensor:
+    """One matrix that takes a column from each plane in turn, cut to its true width."""
+    first = planes[0]
+    stacked = op.Concat(*(op.Unsqueeze(plane, [2]) for plane in planes), axis=2)
+    joined = reshape(stacked, dim(first, 0), dim(first, 1) * len(planes))
+    return joined if joined.shape and joined.shape[1] == columns else op.Slice(joined, [0], [columns], [1])
+
+
+def _zero_points(n: Call, rows: int, blocks: int, bits: int) -> Tensor:
+    given, dtype = n.optional(3), n.inputs[0].dtype
+    if given is None:
+        return constant([[2 ** (bits - 1)] * blocks], dtype)
+    if given.dtype != ir.DataType.UINT8:
+        return reshape(given, rows, blocks).cast(dtype)
+    return interleave(_unpack(reshape(given, rows, -(-blocks * bits // 8)), bits), blocks).cast(dtype)
+
+
+def _unpack(packed: Tensor, bits: int) -> list[Tensor]:
+    """The lowest bits come first."""
+    shifted = (op.BitShift(packed, shift, direction="RIGHT") if shift else packed for shift in range(0, 8, bits))
+    return [op.BitwiseAnd(plane, 2**bits - 1) for plane in shifted]
