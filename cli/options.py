@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from onnx_autodiff.transforms.options import STRATEGIES, WEIGHT_MODES
+from onnx_autodiff.transforms.options import STRATEGIES, TARGETS, WEIGHT_MODES
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
@@ -45,6 +45,14 @@ def grad_options(command: _Command) -> _Command:
             show_default=True,
             help="Whether a subgraph's inner values are saved for the backward pass, or recomputed.",
         ),
+        click.option(
+            "--target",
+            type=click.Choice(TARGETS),
+            default=TARGETS[0],
+            show_default=True,
+            help="The runtime to write for.",
+        ),
+        _repeating("--rules", "FILE.py", "Run this file, which registers rules with ad.gradient_rule."),
         _repeating("--dim", "NAME=N", "Fix a symbolic size."),
         _repeating("--input-shape", "NAME:2,3", "Fix an input's shape."),
     ]

@@ -17,8 +17,11 @@ from onnx_autodiff.errors import (
 
 if TYPE_CHECKING:
     from onnx_autodiff import subgraphs
+    from onnx_autodiff.emit.call import Call
+    from onnx_autodiff.emit.tensor import Tensor, op
     from onnx_autodiff.graph.load import load
     from onnx_autodiff.graph.save import save
+    from onnx_autodiff.rules.registry import gradient_rule
     from onnx_autodiff.transforms.grad import grad
     from onnx_autodiff.transforms.inspect import inspect
     from onnx_autodiff.transforms.ops import ops
@@ -28,15 +31,19 @@ if TYPE_CHECKING:
 __all__ = [
     "AutodiffError",
     "AutodiffWarning",
+    "Call",
     "FileError",
     "InconclusiveError",
     "NotDifferentiableError",
+    "Tensor",
     "UsageError",
     "VerificationError",
     "grad",
+    "gradient_rule",
     "initial_state",
     "inspect",
     "load",
+    "op",
     "ops",
     "save",
     "subgraphs",
@@ -45,10 +52,14 @@ __all__ = [
 
 # Importing onnx takes most of a second, which `--help` should not wait for.
 _HOMES = {
+    "Call": "emit.call",
+    "Tensor": "emit.tensor",
     "grad": "transforms.grad",
+    "gradient_rule": "rules.registry",
     "initial_state": "transforms.state",
     "inspect": "transforms.inspect",
     "load": "graph.load",
+    "op": "emit.tensor",
     "ops": "transforms.ops",
     "save": "graph.save",
     "verify": "verification.verify",

@@ -10,6 +10,7 @@ import click
 
 from ..options import FILE, grad_options, json_option
 from ..render import counted, print_heading, print_json, print_line, print_rows, print_warnings, type_and_shape
+from .verify import print_report, verify_with_progress
 
 if TYPE_CHECKING:
     from onnx_autodiff.transforms.summary import Summary, ValueInfo
@@ -21,8 +22,9 @@ _SHOWN = 4
 @click.argument("model", type=FILE)
 @click.option("-o", "--output", type=FILE, help="Default: <stem>.grad.onnx beside MODEL.")
 @grad_options
+@click.option("--verify", is_flag=True, help="Verify the result, and write it only if it passes.")
 @json_option
-def grad(model: Path, output: Path | None, as_json: bool, **options: object) -> None:
+def grad(model: Path, output: Path | None, verify: bool, as_json: bool, **options: object) -> None:
     """Write MODEL with its gradients appended."""
     from onnx_autodiff.graph.save import check_destination, save
     from onnx_autodiff.transforms.grad import build_gradient
@@ -30,13 +32,21 @@ def grad(model: Path, output: Path | None, as_json: bool, **options: object) -> 
 
     if output is not None:
         check_destination(output, [model])
+    output = output or model.parent / f"{model.stem}.grad.onnx"
     derived, summary = build_gradient(model, GradOptions.of_keywords(**options))
     print_warnings(summary.warnings)
-    files = save(derived, output or model.with_name(f"{model.stem}.grad.onnx"))
+    report = verify_with_progress(model, derived) if verify else None
+    if report is not None:
+        if report.status != "pass" and not as_json:
+            print_report(report)
+        report.raise_for_failure()
+    files = save(derived, output)
     if as_json:
-        print_json({"files": list(map(str, files)), **vars(summary)})
+        print_json({"files": list(map(str, files)), **vars(summary), "verification": report and report.to_json()})
     else:
         _print_summary(summary, files)
+        if report is not None:
+            print_heading(f"Verified {counted(len(report.gradients), 'gradient')} against differences of the source.")
 
 
 def _print_summary(summary: Summary, files: list[Path]) -> None:

@@ -1,1 +1,20 @@
-"""Back ends, which turn a differentiated graph into a model that one runtime accepts."""
+"""Turning a differentiated model into one that a given runtime accepts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from onnx_autodiff.targets import onnxruntime, popart
+
+
+def admit(model: ir.Model, target: str) -> None:
+    """Refuse, before any work is done, a prepared source that the target can never take."""
+    if target == "popart":
+        popart.admit(model)
+
+
+def finish(model: ir.Model, sinks: Mapping[ir.Value, ir.Value], target: str) -> None:
+    """Make `model` ready to save. `sinks` maps each new output to the forward value that it belongs to."""
+    (popart if target == "popart" else onnxruntime).finish(model, sinks)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import overload
 
 import onnx
 import onnx_ir as ir
 
+from onnx_autodiff import targets
 from onnx_autodiff.emit.builder import Builder
 from onnx_autodiff.emit.tensor import Tensor, constant
 from onnx_autodiff.engine import cotangents
@@ -22,7 +24,6 @@ from onnx_autodiff.graph.proto import to_proto
 from onnx_autodiff.graph.scopes import name_of
 from onnx_autodiff.shapes.facts import Kind, facts_of
 from onnx_autodiff.strategy import Strategy
-from onnx_autodiff.targets.onnxruntime import finish
 from onnx_autodiff.transforms.interface import Interface
 from onnx_autodiff.transforms.options import GradOptions
 from onnx_autodiff.transforms.plan import Plan, make_plan
@@ -50,6 +51,8 @@ def grad(model: ModelLike, **options: object) -> ir.Model | onnx.ModelProto:
         weights: "embedded" leaves differentiated weights in the model, and "inputs" makes them required inputs.
         stitch: The strategy for subgraphs, such as "recompute-minimal".
         callees: Backward graphs for functions, by name, to use instead of deriving them. See `ad.subgraphs`.
+        rules: Python files that register rules with `ad.gradient_rule`.
+        target: "onnxruntime" or "popart".
         dim: Sizes for symbolic dimensions, as "batch=8".
         input_shape: Shapes for inputs, as "x:2,3".
 
@@ -72,7 +75,7 @@ def carry_out(plan: Plan, options: GradOptions) -> tuple[ir.Model, Summary]:
     model, interface = plan.model, Interface(plan.model)
     resolved = {"wrt": plan.wrt, "of": plan.of, "stop_gradient": plan.stopped, "expose": plan.exposed}
     record = vars(options) | {option: [name_of(value) for value in values] for option, values in resolved.items()}
-    record["callees"] = list(options.callees or ())
+    record |= {"callees": list(options.callees or ()), "rules": [Path(file).name for file in options.rules]}
     summary = summarise(plan)
 
     if options.weights == "inputs":
@@ -94,7 +97,7 @@ def carry_out(plan: Plan, options: GradOptions) -> tuple[ir.Model, Summary]:
             gradients[interface.add_output(total, Role.GRADIENT, value, "grad")] = value
     complete_calls(model)
     summary = summary.with_subgraphs(engine)
-    finish(model, gradients)
+    targets.finish(model, gradients, options.target)
     manifest.append(model, manifest.Transform("grad", record, tuple(interface.inputs), tuple(interface.outputs)))
     return model, summary.with_interface(model)
 

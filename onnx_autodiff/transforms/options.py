@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from onnx_autodiff.transforms.callees import BackwardGraph
 
 WEIGHT_MODES = ("embedded", "inputs")
+TARGETS = ("onnxruntime", "popart")
 STRATEGIES = tuple(strategy.value for strategy in Strategy)
 
 
@@ -25,10 +27,12 @@ class GradOptions:
     expose: Sequence[str] = ()
     dim: Sequence[str] = ()
     input_shape: Sequence[str] = ()
+    rules: Sequence[str] = ()
     allow_zero: bool = False
     straight_through: bool = False
     weights: str = "embedded"
     stitch: str = Strategy.SAFE_ADD_FWD_OUTPUTS.value
+    target: str = TARGETS[0]
     callees: Mapping[str, BackwardGraph] | None = None
 
     @classmethod
@@ -42,14 +46,15 @@ class GradOptions:
 
     def __post_init__(self) -> None:
         _check_choice("weights", self.weights, WEIGHT_MODES)
+        _check_choice("target", self.target, TARGETS)
         Strategy.named(self.stitch)
 
 
 def _strings(option: str, value: object) -> tuple[str, ...]:
-    items = () if value is None else (value,) if isinstance(value, str) else value
-    if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
+    items = () if value is None else (value,) if isinstance(value, str | os.PathLike) else value
+    if not isinstance(items, list | tuple) or not all(isinstance(item, str | os.PathLike) for item in items):
         raise UsageError(f"{option} takes a list of strings, as on the command line, not {value!r}.")
-    return tuple(items)
+    return tuple(map(os.fspath, items))
 
 
 def _check_choice(option: str, value: str, choices: Collection[str]) -> None:

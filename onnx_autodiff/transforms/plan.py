@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_autodiff import rules  # noqa: F401 (fills the rule table)
+from onnx_autodiff import targets
 from onnx_autodiff.engine import diagnosis
 from onnx_autodiff.engine.activity import Activity, expand_active
 from onnx_autodiff.errors import Blocker, UsageError
@@ -18,6 +18,7 @@ from onnx_autodiff.prepare.select import INPUTS, WEIGHTS, Catalogue
 from onnx_autodiff.prepare.straight_through import pass_straight_through
 from onnx_autodiff.prepare.weights import NotAWeight
 from onnx_autodiff.primitives.stop import stop_gradient
+from onnx_autodiff.rules.files import load_rules
 from onnx_autodiff.shapes.facts import facts_of
 from onnx_autodiff.shapes.infer import mark_variable
 from onnx_autodiff.transforms.callees import supply
@@ -50,7 +51,9 @@ class Plan:
 
 
 def make_plan(source: ModelLike, options: GradOptions) -> Plan:
+    load_rules(options.rules)
     model = prepare(source, options.dim, options.input_shape)
+    targets.admit(model, options.target)
     supply(model, options.callees or {})
     catalogue = Catalogue(model)
     of = _in_main_graph(model, "--of", _floats("--of", _select(catalogue, "--of", options.of, catalogue.outputs)))
