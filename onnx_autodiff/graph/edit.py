@@ -98,13 +98,18 @@ def graph_of(node: ir.Node) -> ir.Graph:
 def detach(nodes: Iterable[ir.Node]) -> None:
     """Make `nodes` stop counting as uses of what they read."""
     for node in walk(nodes):
-        for index in range(len(node.inputs)):
-            node.replace_input_with(index, None)
+        # `replace_input_with` builds all the inputs anew for each one.
+        for index, value in enumerate(node.inputs):
+            if value is not None:
+                value._remove_usage(node, index)
+        node._inputs = (None,) * len(node.inputs)
 
 
 def erase(node: ir.Node) -> None:
     detach([node])
-    graph_of(node).remove(node)
+    # `Graph.remove` goes through all the graph's outputs each time, and a gradient model has thousands.
+    graph_of(node)._nodes.remove(node)
+    node.graph = None
 
 
 def orphan(value: ir.Value) -> ir.Value:
@@ -121,6 +126,13 @@ def rewire(node: ir.Node, inputs: Sequence[ir.Value | None], outputs: Sequence[i
     node.attributes.clear()
     erase(node)
     return new
+
+
+def replace_output(node: ir.Node, old: ir.Value, new: ir.Value) -> None:
+    """Make `node` produce `new`, an orphan, in place of `old`."""
+    node._outputs = tuple(new if value is old else value for value in node.outputs)
+    new._producer, new._index = node, old.index()
+    orphan(old)
 
 
 def redirect(old: ir.Value, new: ir.Value) -> None:

@@ -10,6 +10,8 @@ from onnx_autodiff.graph.names import origin_of
 
 MAIN_GRAPH = "the main graph"
 
+_HOLDING_GRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
+
 
 def name_of(item: ir.Value | ir.Node) -> str:
     return item.name or ""
@@ -23,10 +25,8 @@ def operator_name(node: ir.Node) -> str:
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
     found: list[ir.Graph] = []
     for attribute in node.attributes.data.values():
-        if attribute.type is ir.AttributeType.GRAPH and attribute.value is not None:
-            found.append(attribute.value)
-        elif attribute.type is ir.AttributeType.GRAPHS and attribute.value is not None:
-            found.extend(attribute.value)
+        if attribute.type in _HOLDING_GRAPHS and attribute.value is not None:
+            found += [attribute.value] if attribute.type is ir.AttributeType.GRAPH else attribute.value
     return found
 
 

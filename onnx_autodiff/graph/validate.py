@@ -12,6 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from onnx_autodiff.errors import FileError
+from onnx_autodiff.graph.limits import check_extent
 from onnx_autodiff.graph.schemas import NEWEST_OPSET, OLDEST_OPSET, attribute_types, schema_of
 from onnx_autodiff.graph.scopes import all_graphs, captures, defined_in, operator_name, reads, roots, walk
 
@@ -25,7 +26,7 @@ def validate(model: ir.Model) -> None:
     for value in model.graph.inputs:
         if value.type is None:
             raise FileError(f"input '{value.name}' has no type. {_EXPORT_AGAIN}")
-    callers_first(model)
+    check_extent(model, callers_first(model)[::-1])
     for root in roots(model):
         opsets = {**model.opset_imports, **root.opset_imports}
         _check_opset(opsets.get(""))
