@@ -22,7 +22,7 @@ SHAPE_READERS = frozenset(["Shape", "Size", "SequenceLength", "OptionalHasElemen
 
 @dataclass(frozen=True)
 class Backward:
-    """`graph` takes the gradients of `provided`, then the values of `residuals`, and gives the gradients of `results`."""
+    """`graph` takes the gradients of `provided`, then the values of `residuals`, and gives gradients of `results`."""
 
     forward: ir.Graph
     graph: ir.Graph

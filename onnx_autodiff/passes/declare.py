@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_autodiff.graph.attributes import Attributes
 from onnx_autodiff.graph.edit import copy_value, graph_of, orphan, rewire
 from onnx_autodiff.graph.schemas import schema_of
 from onnx_autodiff.graph.scopes import all_graphs, all_nodes, operator_name, subgraphs
 from onnx_autodiff.shapes.dims import Symbolic
 from onnx_autodiff.shapes.facts import Kind, facts_of
-from onnx_autodiff.shapes.sequences import drops_the_axis
 
 
 def declare(value: ir.Value, *, with_names: bool = False, rank_hint: ir.Shape | None = None) -> None:
@@ -42,8 +40,6 @@ def declare_inner_values(model: ir.Model) -> None:
         for value in (*function.inputs, *function.outputs):
             value.type = value.shape = None
     for node in all_nodes(model):
-        if operator_name(node) == "SplitToSequence" and drops_the_axis(Attributes(node, model.opset_imports)):
-            node.resize_inputs(1)  # The size can only be 1, and with it ONNX infers a rank that contradicts ours.
         # Nothing but the file knows the types that a custom operator gives.
         is_custom = schema_of(node, model.opset_imports) is None and node.op_identifier() not in model.functions
         for value in node.outputs:

@@ -10,6 +10,7 @@ from onnx_autodiff.passes.dce import erase_dead_code
 from onnx_autodiff.passes.declare import declare_inner_values, shield_outputs
 from onnx_autodiff.passes.identities import remove_identities
 from onnx_autodiff.passes.names import make_names_unique
+from onnx_autodiff.passes.pitfalls import avoid_pitfalls
 from onnx_autodiff.passes.schedule import order_sinks
 from onnx_autodiff.passes.shape_reads import read_sizes_early
 from onnx_autodiff.primitives.registry import lower_primitives
@@ -19,6 +20,7 @@ def finish(model: ir.Model, gradients: Mapping[ir.Value, ir.Value]) -> None:
     """Make `model` ready to save. `gradients` maps each new output to the value that it is the gradient of."""
     erase_dead_code(model)
     lower_primitives(model)
+    avoid_pitfalls(model)
     read_sizes_early(model)
     erase_dead_code(model)
     remove_identities(model)

@@ -48,13 +48,15 @@ PROGRAMS = {
     **{f"optional, {c}": (OPTIONAL, {"c": c, "x": doubles(3)}, True) for c in (True, False)},
     "untaken branch would give NaN": (
         """g (bool c, double[3] x) => (double[3] y) { y = If(c) <
-            then_branch = t () => (double[3] r) { r = Sqrt(x) }, else_branch = e () => (double[3] q) { q = Mul(x, x) }> }""",
+            then_branch = t () => (double[3] r) { r = Sqrt(x) }, else_branch = e () => (double[3] q)
+                { q = Mul(x, x) }> }""",
         {"c": False, "x": np.float64([-1, 0, 2])},
         True,
     ),
     "no count, integer state, and the counter as a factor": (
         """g (bool go, double[3] x, int64 k) => (double[3] y, int64 last) <double limit = {0.1}, int64 one = {1}> {
-            y, last = Loop( , go, x, k) <body = b (int64 i, bool c, double[3] s, int64 j) => (bool d, double[3] t, int64 l) {
+            y, last = Loop( , go, x, k) <body = b (int64 i, bool c, double[3] s, int64 j)
+                => (bool d, double[3] t, int64 l) {
                 l = Add(j, one)  n = Add(l, i)  f = Cast<to = 11>(n)  u = Sin(s)  t = Div(u, f)
                 size = ReduceSumSquare<keepdims = 0>(t)  small = Mul(limit, limit)  d = Greater(size, small) }> }""",
         {"go": True, "x": doubles(3), "k": 0},
@@ -77,9 +79,11 @@ PROGRAMS = {
     "an optional carry": (
         """g (int64 n, double[2] x) => (double[2] y) {
             none = Optional<type = double[2]>()
-            last = Loop(n, , none) <body = b (int64 i, bool c, optional(double[2]) s) => (bool d, optional(double[2]) t) {
+            last = Loop(n, , none) <body = b (int64 i, bool c, optional(double[2]) s)
+                => (bool d, optional(double[2]) t) {
                 d = Identity(c)  has = OptionalHasElement(s)
-                v = If(has) <then_branch = t () => (double[2] r) { e = OptionalGetElement(s)  m = Mul(e, x)  r = Sin(m) },
+                v = If(has) <then_branch = t () => (double[2] r) { e = OptionalGetElement(s)  m = Mul(e, x)
+                    r = Sin(m) },
                              else_branch = e () => (double[2] q) { q = Cos(x) }>
                 t = Optional(v) }>
             y = OptionalGetElement(last) }""",
@@ -97,14 +101,16 @@ PROGRAMS = {
     ),
     "unbind and stack": (
         """g (double[2, 3] x) => (double[3, 2] y) <int64 one = {1}> {
-            s = SplitToSequence<axis = 1, keepdims = 0>(x)  j = ConcatFromSequence<axis = 0, new_axis = 1>(s)  y = Sin(j) }""",
+            s = SplitToSequence<axis = 1, keepdims = 0>(x)  j = ConcatFromSequence<axis = 0, new_axis = 1>(s)
+                y = Sin(j) }""",
         {"x": doubles(2, 3)},
         True,
     ),
     "a ragged SequenceMap": (
         """g (double[5, 2] x, double[2] w) => (double[N, 2] y) <int64 two = {2}> {
             s = SplitToSequence(x, two)
-            t = SequenceMap(s, w) <body = b (double[?, 2] e, double[2] v) => (double[?, 2] r) { m = Mul(e, v)  r = Sin(m) }>
+            t = SequenceMap(s, w) <body = b (double[?, 2] e, double[2] v) => (double[?, 2] r) { m = Mul(e, v)
+                r = Sin(m) }>
             y = ConcatFromSequence<axis = 0>(t) }""",
         {"x": doubles(5, 2), "w": doubles(2)},
         False,
@@ -209,7 +215,8 @@ RANDOM_BODIES = {
     "If": """g (bool c, int64 n, float[64] x) => (float[64] y) { y = If(c) <
         then_branch = t () => (float[64] r) { DRAW(x) }, else_branch = e () => (float[64] q) { q = Neg(x) }> }""",
     "Loop": """g (bool c, int64 n, float[64] x) => (float[64] y) {
-        y = Loop(n, , x) <body = b (int64 i, bool k, float[64] s) => (bool d, float[64] r) { d = Identity(k)  DRAW(s) }> }""",
+        y = Loop(n, , x) <body = b (int64 i, bool k, float[64] s) => (bool d, float[64] r) { d = Identity(k)
+            DRAW(s) }> }""",
     "function in a Loop": f"""g (bool c, int64 n, float[64] x) => (float[64] y) {{
         y = Loop(n, , x) <body = b (int64 i, bool k, float[64] s) => (bool d, float[64] t) {{
             d = Identity(k)  u = local.Noisy(s)  t = Neg(u) }}> }}
@@ -234,8 +241,10 @@ def test_a_random_op_is_never_drawn_twice(host, draw, strategy):
     np.testing.assert_allclose(results["x_grad"], results["y"] / x, rtol=1e-5)  # y is x times the noise
 
 
-BLOCKS = f"""g (float[N, 3] x, float[5, 3] z, float[2, 5, 3] deep) => (float[N, 3] a, float[5, 3] b, float[2, 5, 3] c) {{
-        h = local.Block<slope = 0.1>(x)  a = local.Block<slope = 0.1>(h)  b = local.Block<slope = SLOPE>(z)  c = LAST(deep) }}
+BLOCKS = f"""g (float[N, 3] x, float[5, 3] z, float[2, 5, 3] deep)
+    => (float[N, 3] a, float[5, 3] b, float[2, 5, 3] c) {{
+        h = local.Block<slope = 0.1>(x)  a = local.Block<slope = 0.1>(h)  b = local.Block<slope = SLOPE>(z)
+            c = LAST(deep) }}
     {FUNCTION} Block <slope> (p) => (r) {{
         w = Constant<value = float[3] {{1, 2, 3}}>()  m = Mul(p, w)  s = Sin(m)  r = Elu<alpha: float = @slope>(s) }}"""
 
@@ -280,14 +289,25 @@ def test_a_blocker_inside_a_body_is_named_with_its_place():
 def test_an_if_that_shapes_decide_is_replaced_by_its_branch():
     model = parse("""g (double[N, 3] x) => (double[N, 3] y) <int64 two = {2}> {
         shape = Shape(x)  rank = Size(shape)  flat = Equal(rank, two)
-        y = If(flat) <then_branch = t () => (double[N, 3] r) { r = Sin(x) }, else_branch = e () => (double[N, 3] q) { q = Cos(x) }> }""")
+        y = If(flat) <then_branch = t () => (double[N, 3] r) { r = Sin(x) }, else_branch = e () => (double[N, 3] q)
+            { q = Cos(x) }> }""")
     assert "If" not in op_types(assert_matches_differences(model, {"x": doubles(2, 3)}))
 
 
 def test_sequences_as_inputs_and_outputs():
     model = parse(
-        "g (seq(float[2]) xs) => (seq(float[2]) ys) <int64 i = {0}> { x = SequenceAt(xs, i)  s = Sin(x)  ys = SequenceInsert(xs, s) }"
+        """g (seq(float[2]) xs) => (seq(float[2]) ys) <int64 i = {0}> {
+            x = SequenceAt(xs, i)  s = Sin(x)  ys = SequenceInsert(xs, s) }"""
     )
     xs, gs = [random(2), random(2, seed=1)], [random(2, seed=seed) for seed in (2, 3, 4)]
     got = run(ad.grad(model), xs=xs, ys_grad=gs)["xs_grad"]
     np.testing.assert_allclose(got, [gs[0] + gs[2] * np.cos(xs[0]), gs[1]], rtol=1e-5)
+
+
+def test_a_transposed_scan_output_times_a_vector():
+    """onnxruntime computes a MatMul of a Transpose and a vector wrongly."""
+    model = parse("""g (double[3] x, double[2, 3] rows, double[2] v) => (double[3] y) {
+        last, columns = Scan(x, rows) <num_scan_inputs = 1, scan_output_axes = [1],
+            body = b (double[3] s, double[3] r) => (double[3] t, double[3] c) { t = Mul(s, r)  c = Sin(t) }>
+        y = MatMul(columns, v) }""")
+    assert_matches_differences(model, {"x": doubles(3), "rows": doubles(2, 3), "v": doubles(2)})

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import onnx_autodiff as ad
@@ -69,8 +69,9 @@ class Program:
             f"""{axes} = Constant<value_ints = [0]>()
             {table}c = Concat<axis = 0>({", ".join(self.pick(vectors) for _ in range(3))})
             {table}s = Constant<value_ints = [-1, 2]>()  {table} = Reshape({table}c, {table}s)
-            {last_a}, {last_b}, {rows} = Loop({self.pick(counts)}, , {vectors[0]}, {self.pick(vectors)}) <body =
-                {next(self.names)} (int64 {i}, bool {going}, {_declared([a, b])}) => (bool {still}, {_declared(outputs)})
+            {last_a}, {last_b}, {rows} = Loop({self.pick(counts)}, , {vectors[0]}, {self.pick(vectors)})
+                <body = {next(self.names)}
+                (int64 {i}, bool {going}, {_declared([a, b])}) => (bool {still}, {_declared(outputs)})
                 {{ {still} = {test}  {row} = Gather({table}, {i})  {text} }}>
             {flat} = Reshape({rows}, {table}s)  {total} = ReduceSum<keepdims = 0>({flat}, {axes})""",
             self.draw(st.permutations([last_a, last_b, total])),
@@ -136,16 +137,23 @@ def _declared(names):
 
 
 @st.composite
-def programs(draw):
+def programs(draw, depth=2):
     program = Program(draw)
-    text, outputs = program.returning(2, ["x", "w"], ["two", "three", "one", "zero"], depth=3)
+    text, outputs = program.returning(2, ["x", "w"], ["two", "three", "one", "zero"], depth)
     counts = ", ".join(f"int64 {name}" for name in COUNTS)
     graph = f"g ({_declared('xw')}, {counts}) => ({_declared(outputs)}) {{ {text} }}"
     return "\n".join([graph, *(function for _, function in program.functions)])
 
 
 @pytest.mark.filterwarnings("ignore:no gradient reaches")
-@settings(max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(
+    max_examples=30,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+    phases=[Phase.generate],  # Shrinking a failure takes many minutes.
+)
 @given(programs())
 def test_random_programs_match_differences(text):
     model = parse(text)

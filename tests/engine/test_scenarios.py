@@ -109,7 +109,7 @@ def test_bad_arguments():
     for option, name in itertools.product(["provided", "required"], ["nowhere", "tmp"]):
         with pytest.raises(ad.UsageError, match=f"'{name}' is not a float value of this graph"):
             create_backward_graph(model, **{option: [name]})
-    with pytest.raises(ad.UsageError, match="no graph 'Chian'.*'Chain'"):
+    with pytest.raises(ad.UsageError, match=r"no graph 'Chian'.*'Chain'"):
         create_backward_graph(model, "Chian")
     through = create_backward_graph(parse("g (float[3] x) => (float[3] x) {}"), provided=["x"], required=["x"])
     assert (spelled(through.inputs), gives(through)) == (["x'"], ["x'"])
@@ -242,7 +242,8 @@ def test_a_hand_written_backward_replaces_the_derived_one():
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_branches_with_different_inputs(strategy):
     model = parse("""g (bool c, float[3] p, float[3] q) => (float[3] y) {
-        y = If(c) <then_branch = t () => (float[3] r) { r = Add(p, p) }, else_branch = e () => (float[3] s) { s = Add(p, q) }> }""")
+        y = If(c) <then_branch = t () => (float[3] r) { r = Add(p, p) },
+                   else_branch = e () => (float[3] s) { s = Add(p, q) }> }""")
     derived, g = ad.grad(model, stitch=strategy), random(3)
     for condition, expected in ((True, [2 * g, 0 * g]), (False, [g, g])):
         grads = run(derived, c=condition, p=random(3, seed=1), q=random(3, seed=2), y_grad=g)

@@ -1,0 +1,38 @@
+"""Respelling the valid constructs that onnxruntime or ONNX's checker gets wrong."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_autodiff.emit.call import Call
+from onnx_autodiff.emit.rewrite import rewrite
+from onnx_autodiff.emit.tensor import Tensor, op
+from onnx_autodiff.graph.attributes import Attributes
+from onnx_autodiff.graph.scopes import all_nodes, operator_name
+from onnx_autodiff.shapes.sequences import drops_the_axis
+
+_SEEN_THROUGH = ("Identity", "Cast")
+
+
+def avoid_pitfalls(model: ir.Model) -> None:
+    nodes = all_nodes(model)
+    for node in nodes:
+        if operator_name(node) == "SplitToSequence" and drops_the_axis(Attributes(node, model.opset_imports)):
+            node.resize_inputs(1)  # The size can only be 1, and with it ONNX infers a rank that contradicts ours.
+    rewrite(model, [node for node in nodes if operator_name(node) == "MatMul"], "column", _vector_as_column)
+
+
+def _vector_as_column(n: Call) -> Tensor | None:
+    """onnxruntime fuses a Transpose into the MatMul after it, and then ignores it if the other factor is a vector."""
+    matrix, vector = n.inputs
+    if vector.rank != 1 or not _is_transposed(matrix.value):
+        return None
+    return op.Squeeze(matrix @ op.Unsqueeze(vector, [1]), [-1])
+
+
+def _is_transposed(value: ir.Value | None) -> bool:
+    while value is not None and (producer := value.producer()) is not None:
+        if producer.op_type not in _SEEN_THROUGH:
+            return producer.op_type == "Transpose"
+        value = producer.inputs[0]
+    return False
