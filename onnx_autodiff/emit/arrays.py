@@ -64,6 +64,10 @@ def full(shape: Sizes, fill: float, dtype: ir.DataType) -> Tensor:
     return op.ConstantOfShape(vector(shape), value=np.array([fill], dtype.numpy()))
 
 
+def identity_matrix(rows: Tensor, columns: Tensor, dtype: ir.DataType) -> Tensor:
+    return op.Equal(op.Unsqueeze(arange(rows), [1]), arange(columns)).cast(dtype)
+
+
 def zeros_like(x: Tensor) -> Tensor:
     return full(shape_of(x), 0, x.dtype)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from onnx_autodiff.emit.builder import current_builder
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Tensor
 from onnx_autodiff.graph.edit import copy_value
@@ -15,6 +16,11 @@ from onnx_autodiff.shapes.infer import shape_rule
 STOP = f"{PRIVATE_DOMAIN}.Stop"
 
 shape_rule(STOP)(identity)
+
+
+def detached(x: Tensor) -> Tensor:
+    """`x` as a constant, for an expansion that rounds or compares it."""
+    return Tensor(current_builder().emit("Stop", [x.value], domain=PRIVATE_DOMAIN)[0])
 
 
 def stop_gradient(value: ir.Value, model: ir.Model) -> None:

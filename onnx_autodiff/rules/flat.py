@@ -22,4 +22,6 @@ no_gradient(
 no_gradient(Flow.FLAT, "is piecewise constant", "Floor", "Ceil", "Round", "Sign", "Hardmax")
 no_gradient(Flow.FLAT, "draws discrete values", "Bernoulli", "Multinomial")
 
+no_gradient(Flow.UNSUPPORTED, "reads the bits of a number as another type", "BitCast")
+
 no_gradient(Flow.QUANTIZED, "rounds its input to a few levels", "QuantizeLinear", "DynamicQuantizeLinear")

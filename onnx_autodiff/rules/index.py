@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from onnx_autodiff.emit.arrays import shape_of
+from collections.abc import Callable
+
+from onnx_autodiff.emit.arrays import arange, dim, flat, reshape_like, shape_of
 from onnx_autodiff.emit.call import Call
-from onnx_autodiff.emit.tensor import Tensor, op
+from onnx_autodiff.emit.tensor import Tensor, constant, op
 from onnx_autodiff.primitives.scatter import add_elements, route_back, scatter_add
 from onnx_autodiff.rules.registry import gradient_rule
 
@@ -25,3 +27,33 @@ def gather_elements(n: Call, g: Tensor) -> Tensor:
 def gather_nd(n: Call, g: Tensor) -> Tensor:
     data, indices = n.inputs
     return route_back(g, data, lambda positions: op.GatherND(positions, indices, batch_dims=n.int("batch_dims")))
+
+
+@gradient_rule("TopK", wrt=[0])
+def top_k(n: Call, g: Tensor) -> Tensor:
+    return add_elements(shape_of(n.inputs[0]), n.extra_output(1), g, axis=n.int("axis"))
+
+
+@gradient_rule("Compress", wrt=[0])
+def compress(n: Call, g: Tensor) -> Tensor:
+    return _selected(n, g, lambda size: op.Compress(arange(size), n.inputs[1], axis=0))
+
+
+@gradient_rule("Unique")
+def unique(n: Call, g: Tensor) -> Tensor:
+    """The first of equal elements takes the gradient."""
+    return _selected(n, g, lambda _: n.extra_output(1))
+
+
+@gradient_rule("OneHot", wrt=[2], structural=[0, 1])
+def one_hot(n: Call, g: Tensor) -> Tensor:
+    indices, depth, values = n.inputs
+    is_on = op.OneHot(indices, depth, constant([0, 1], values.dtype), axis=n.int("axis"))
+    return op.Concat(*(op.ReduceSum(flat(g * where)) for where in (1 - is_on, is_on)), axis=0)
+
+
+def _selected(n: Call, g: Tensor, indices_among: Callable[[Tensor], Tensor]) -> Tensor:
+    """The transpose of choosing slices along the axis, or elements if there is no axis."""
+    x, axis = n.inputs[0], n.int("axis", 0)
+    source = x if n.has("axis") else flat(x)
+    return reshape_like(scatter_add(g, indices_among(dim(source, axis)), like=source, axis=axis), x)

@@ -1,11 +1,25 @@
-"""Matrix products."""
+"""Matrix products and determinants."""
 
 from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_autodiff.emit.arrays import as_matrix, dim, rank_of, reshape, reshape_like, shape_of, swap_last_axes, vector
+from onnx_autodiff.emit.arrays import (
+    arange,
+    as_matrix,
+    count,
+    dim,
+    identity_matrix,
+    rank_of,
+    reshape,
+    reshape_like,
+    shape_of,
+    swap_last_axes,
+    transpose,
+    vector,
+)
 from onnx_autodiff.emit.call import Call
+from onnx_autodiff.emit.control import loop
 from onnx_autodiff.emit.tensor import Tensor, op
 from onnx_autodiff.primitives.broadcast import sum_to
 from onnx_autodiff.primitives.contract import contract
@@ -36,10 +50,24 @@ def matmul(n: Call, g: Tensor) -> Grads:
     rows = reshape(a, 1, shape_of(a))
     columns = reshape(b, vector(shape_of(b), 1)[: op.Max(rank_of(b), 2)])
     present = (rank_of(a) > 1).cast(ir.DataType.INT64) + (rank_of(b) > 1).cast(ir.DataType.INT64)
-    batch = shape_of(g)[: rank_of(g) - present]
+    batch = shape_of(n.output)[: rank_of(n.output) - present]
     da, db = _batched(rows, columns, reshape(g, 1, batch, dim(rows, -2), dim(columns, -1)))
     return reshape_like(da, a), reshape_like(db, b)
 
 
 def _batched(a: Tensor, b: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
     return sum_to(g @ swap_last_axes(b), a), sum_to(swap_last_axes(a) @ g, b)
+
+
+@gradient_rule("Det")
+def determinant(n: Call, g: Tensor) -> Tensor:
+    """Each cofactor is the determinant with one row replaced by a unit vector. So a singular matrix is no exception."""
+    (x,) = n.inputs
+    batch, size = count(x, 0, -2), dim(x, -1)
+    matrices, units = reshape(x, batch, 1, size, size), op.Unsqueeze(identity_matrix(size, size, x.dtype), [1])
+
+    def cofactors_of_row(i: Tensor, _: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        return [], [op.Det(op.Where(op.Unsqueeze(op.Equal(arange(size), i), [1]), units, matrices))]
+
+    _, (cofactors,) = loop(size, [], cofactors_of_row)
+    return op.Unsqueeze(g, [-2, -1]) * reshape_like(transpose(reshape(cofactors, size, batch, size), [1, 0, 2]), x)

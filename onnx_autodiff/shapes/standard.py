@@ -78,8 +78,6 @@ def _facts(proto: onnx.TypeProto | None, dims: dict[str, Dim]) -> Facts | None:
         return None
     if not proto.tensor_type.HasField("shape"):
         return of_type(declared)
-    shape = [
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dims.get(dim.dim_param) or fresh()
-        for dim in proto.tensor_type.shape.dim
-    ]
+    # A size of 0 is not believed: some inference functions compute with a symbolic size as if it were 0.
+    shape = [d.dim_value if d.dim_value > 0 else dims.get(d.dim_param) or fresh() for d in proto.tensor_type.shape.dim]
     return of_type(declared, shape)

@@ -1,6 +1,7 @@
 """Rare and fused operators, spelled out in common ones so that they need no rule of their own."""
 
-from onnx_autodiff.prepare.expand import (  # noqa: F401  # noqa: F401  # noqa: F401
+from onnx_autodiff.prepare.expand import (  # noqa: F401
+    attention,
     classical,
     fused,
     fused_attention,
@@ -10,5 +11,7 @@ from onnx_autodiff.prepare.expand import (  # noqa: F401  # noqa: F401  # noqa: 
     packed,
     quantizers,
     recurrent,
+    sampling,
     scans,
+    signals,
 )

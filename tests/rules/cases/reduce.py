@@ -1,4 +1,4 @@
-from tests.rules.case import Case, positive
+from tests.rules.case import Case, Uniform, positive
 
 KINDS = ["Sum", "Mean", "SumSquare", "L1", "L2", "LogSumExp", "Max", "Min", "Prod"]
 
@@ -11,4 +11,10 @@ CASES = [
     *(Case(f"y = Reduce{kind}<noop_with_empty_axes = 1>(x)", x=(2, 3)) for kind in ("Sum", "Mean", "Max")),
     Case("y = ReduceMean<axes = [1], keepdims = 0>(x)", opset=11, x=(2, 3)),
     Case("y = ReduceSum<axes = [0]>(x)", opset=7, x=(2, 3)),
+    *(
+        Case(f"y = {op}<exclusive = {exclusive}, reverse = {reverse}>(x, axis)", opset=26, x=(3, 4), axis=axis)
+        for op in ("CumSum", "CumProd")
+        for exclusive, reverse, axis in ((0, 0, 1), (1, 0, -2), (1, 1, -1))
+    ),
+    Case("y = Range(start, limit, delta)", start=Uniform(0.1, 0.2, ()), delta=Uniform(1, 1.1, ()), limit=4.0),
 ]

@@ -1,0 +1,66 @@
+"""Respelling the added nodes that are valid ONNX, but that onnxruntime cannot run or gets wrong."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_autodiff.emit.arrays import full, rank_of, vector
+from onnx_autodiff.emit.call import Call
+from onnx_autodiff.emit.rewrite import rewrite
+from onnx_autodiff.emit.tensor import Operator, Tensor, op
+from onnx_autodiff.graph.names import ORIGIN
+from onnx_autodiff.graph.scopes import all_nodes, subgraphs
+from onnx_autodiff.shapes.facts import Kind, facts_of
+
+BFLOAT16, FLOAT, INT64 = ir.DataType.BFLOAT16, ir.DataType.FLOAT, ir.DataType.INT64
+
+# onnxruntime can move bfloat16 numbers about, but has next to no arithmetic for them.
+_TAKES_BFLOAT16 = frozenset(
+    [
+        *("Cast", "CastLike", "Constant", "Identity", "Shape", "Size"),
+        *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Concat", "Split", "Slice"),
+        *("Gather", "GatherElements", "GatherND", "RandomNormalLike", "RandomUniformLike"),
+    ]
+)
+
+
+def make_portable(model: ir.Model) -> None:
+    def added() -> list[ir.Node]:
+        return [node for node in all_nodes(model) if ORIGIN in node.metadata_props and not node.domain]
+
+    rewrite(model, [node for node in added() if node.op_type == "Pad"], "grad", _pad_every_axis)
+    rewrite(model, [node for node in added() if _computes_in_bfloat16(node)], "grad", _in_single_precision)
+
+
+def _pad_every_axis(n: Call) -> Tensor | None:
+    """onnxruntime's optimizer overlooks `axes` when it moves a Transpose past a Pad."""
+    (x, pads), axes = n.inputs[:2], n.optional(3)
+    if axes is None:
+        return None
+    if x.rank and axes.numbers:
+        slots = [axis % x.rank + side for side in (0, x.rank) for axis in axes.numbers]
+        pads = op.Gather(vector(pads, 0), [slots.index(slot) if slot in slots else -1 for slot in range(2 * x.rank)])
+    else:
+        starts = axes.cast(INT64) % rank_of(x)
+        pads = op.ScatterElements(full(2 * rank_of(x), 0, INT64), vector(starts, starts + rank_of(x)), pads)
+    return op.Pad.outputs([n.output.facts], x, pads, n.optional(2), **n.node.attributes)[0]
+
+
+def _computes_in_bfloat16(node: ir.Node) -> bool:
+    if node.op_type in _TAKES_BFLOAT16 or subgraphs(node):
+        return False
+    facts = [facts_of(value) for value in (*node.inputs, *node.outputs) if value is not None]
+    return any(f.dtype == BFLOAT16 for f in facts) and all(f.kind is Kind.TENSOR for f in facts)
+
+
+def _in_single_precision(n: Call) -> list[Tensor]:
+    inputs = [n.optional(index) for index in range(len(n.node.inputs))]
+    attributes: dict[str, object] = dict(n.node.attributes)
+    if n.node.op_type == "ConstantOfShape":
+        attributes["value"] = n.node.attributes["value"].as_tensor().numpy().astype(FLOAT.numpy())
+    results = Operator(n.node.op_type).outputs(
+        [y.facts.shaped(y.shape, FLOAT) if y.dtype == BFLOAT16 else y.facts for y in n.outputs],
+        *(x.cast(FLOAT) if x is not None and x.dtype == BFLOAT16 else x for x in inputs),
+        **attributes,
+    )
+    return [result.cast(y.dtype) for result, y in zip(results, n.outputs)]

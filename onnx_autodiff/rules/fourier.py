@@ -1,0 +1,29 @@
+"""The discrete Fourier transform. Its transpose is its inverse, but for a factor."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_autodiff.emit.arrays import arange, dim, ones_vector, rank_of, reshape, reshape_like, scalar, shape_of, vector
+from onnx_autodiff.emit.call import Call
+from onnx_autodiff.emit.tensor import Tensor, op
+from onnx_autodiff.rules.registry import gradient_rule
+
+
+@gradient_rule("DFT", wrt=[0])
+def dft(n: Call, g: Tensor) -> Tensor:
+    x, given_length, given_axis = n.inputs[0], n.optional(1), n.optional(2)
+    axis = (vector(-2) if given_axis is None else reshape(given_axis, 1)) % rank_of(x)
+    size, results = (op.Gather(shape_of(t), axis) for t in (x, n.output))
+    if n.int("inverse"):
+        length, bins = results, results // 2 + 1 if n.int("onesided") else results
+        back = op.DFT(g, None, scalar(axis), onesided=n.int("onesided")) / length.cast(g.dtype)
+        if n.int("onesided"):  # Each bin stands for its mirror image too, unless it is its own.
+            copies = 1 + (arange(bins) * 2 % length > 0).cast(g.dtype)
+            back = back * reshape(copies, bins, ones_vector(rank_of(x) - axis - 1))
+    else:
+        length = bins = size if given_length is None else reshape(given_length.cast(ir.DataType.INT64), 1)
+        spectrum = op.Pad(g, vector(0, length - results), None, axis)
+        back = op.DFT(spectrum, None, scalar(axis), inverse=1) * length.cast(g.dtype)
+    # The input was cut or padded to the length, and may have had no imaginary part.
+    return reshape_like(op.Pad(back, vector(0, 0, size - bins, dim(x, -1) - 2), None, vector(axis, -1)), x)
