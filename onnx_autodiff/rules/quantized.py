@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from onnx_autodiff.emit.arrays import as_matrix, reshape_like
 from onnx_autodiff.emit.call import Call
-from onnx_autodiff.emit.tensor import Tensor, op
+from onnx_autodiff.emit.tensor import Tensor
 from onnx_autodiff.graph.schemas import PRIVATE_DOMAIN
 from onnx_autodiff.prepare.expand.contrib import MICROSOFT
-from onnx_autodiff.prepare.expand.packed import interleave, weight_planes
+from onnx_autodiff.prepare.expand.packed import codebook_weight, interleave, weight_planes
 from onnx_autodiff.primitives.broadcast import sum_to
+from onnx_autodiff.rules.frozen import once_computed
 from onnx_autodiff.rules.registry import Flow, Grads, gradient_rule, no_gradient
 
 no_gradient(
@@ -26,11 +27,11 @@ def straight_through(n: Call, g: Tensor) -> Tensor:
 @gradient_rule("MatMulNBits", domain=MICROSOFT, wrt=[0, 5])
 def matmul_n_bits(n: Call, g: Tensor) -> Grads:
     (a, packed), bias, rows = n.inputs[:2], n.optional(5), as_matrix(g)
-    parts = [rows @ plane for plane in weight_planes(n, _once_computed(packed, rows))]
+    parts = [rows @ plane for plane in weight_planes(n, once_computed(packed, g))]
     return reshape_like(interleave(parts, n.int("K")), a), None if bias is None else sum_to(g, bias)
 
 
-def _once_computed(weight: Tensor, g: Tensor) -> Tensor:
-    """`weight`, made to wait for `g`. Otherwise onnxruntime would unpack every weight as it loads the model."""
-    zero = op.ReduceSum(g[:0], keepdims=0)  # It reads no element, so it is 0 even where `g` is not finite.
-    return op.BitwiseOr(weight, zero.cast(weight.dtype))
+@gradient_rule("MatMulBnb4", domain=MICROSOFT, wrt=[0])
+def matmul_bnb4(n: Call, g: Tensor) -> Tensor:
+    a, packed = n.inputs[:2]
+    return reshape_like(as_matrix(g) @ codebook_weight(n, once_computed(packed, g)), a)

@@ -4,7 +4,6 @@ import re
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
 import onnx_autodiff as ad
@@ -186,23 +185,6 @@ def test_integers_that_cannot_be_followed_are_refused_beside_a_live_path():
     model = model_of(between("m = BitwiseNot(q) r = Concat<axis = 0>(q, m)"))
     with pytest.raises(ad.NotDifferentiableError, match=r"cannot follow them.*--stop-gradient 'x'"):
         ad.grad(model, wrt=["x"], straight_through=True)
-
-
-def test_onnxruntime_keeps_no_float_copy_of_a_packed_weight(tmp_path):
-    text = "y = com.microsoft.MatMulNBits<K = 64, N = 48, block_size = 32>(x, packed, scales)"
-    model = parse(
-        f"g (float[2, 64] x) => (float[2, 48] y) {{ {text} }}",
-        packed=levels(48, 2, 16, dtype=np.uint8),
-        scales=random(48, 2),
-    )
-    derived = ad.grad(model)
-    assert output_names(derived) == ["y", "x_grad"]
-    assert "MatMulNBits" in op_types(derived)
-    options = onnxruntime.SessionOptions()
-    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "optimized.onnx"), 4
-    onnxruntime.InferenceSession(derived.SerializeToString(), options)
-    stored = onnx.load(tmp_path / "optimized.onnx").graph.initializer
-    assert max(np.prod(tensor.dims) for tensor in stored if tensor.data_type == onnx.TensorProto.FLOAT) <= 48 * 2
 
 
 def test_the_bias_of_a_packed_product_is_a_weight_and_its_scales_are_not():

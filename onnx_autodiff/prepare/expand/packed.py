@@ -1,15 +1,25 @@
-"""MatMulNBits, whose weight is packed into bytes, in blocks that each have a scale."""
+"""onnxruntime's products with a weight that is packed into bytes, in blocks that each have a scale."""
 
 from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_autodiff.emit.arrays import dim, reshape, transpose
+from onnx_autodiff.emit.arrays import dim, flat, reshape, transpose
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Tensor, constant, op
 from onnx_autodiff.errors import Unsupported
 from onnx_autodiff.prepare.expand.contrib import MICROSOFT, require_off, understand
 from onnx_autodiff.prepare.expand.registry import expansion
+
+# The numbers that four bits stand for, by `quant_type`: FP4, then NF4.
+_FP4 = [0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4]
+_CODEBOOKS = {
+    0: [*_FP4, *(-number for number in _FP4)],
+    1: [
+        *(-1, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.091050036, 0),
+        *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1),
+    ],
+}
 
 
 @expansion(f"{MICROSOFT}.MatMulNBits")
@@ -33,6 +43,26 @@ def weight_planes(n: Call, packed: Tensor) -> list[Tensor]:
     scales, zeros = reshape(n.inputs[2], rows, blocks, 1), op.Unsqueeze(_zero_points(n, rows, blocks, bits), [2])
     planes = _unpack(reshape(packed, rows, blocks, block_size // per_byte), bits)
     return [reshape((plane.cast(dtype) - zeros) * scales, rows, blocks * block_size // per_byte) for plane in planes]
+
+
+@expansion(f"{MICROSOFT}.MatMulBnb4")
+def matmul_bnb4(n: Call) -> Tensor:
+    """Like that of MatMulNBits, this serves only shapes and `verify`."""
+    return n.inputs[0] @ transpose(codebook_weight(n, n.inputs[1]), [1, 0])
+
+
+def codebook_weight(n: Call, packed: Tensor) -> Tensor:
+    """The N x K weight of MatMulBnb4. Its blocks run on from row to row, and the high half of a byte comes first."""
+    understand(n, "K", "N", "block_size", "quant_type", "training_mode", "transB", inputs=range(3))
+    if (codebook := _CODEBOOKS.get(n.int("quant_type"))) is None or not n.int("transB", 1):
+        raise Unsupported("its quant_type or transB is not supported")
+    rows, columns, block_size = n.int("N"), n.int("K"), n.int("block_size")
+    blocks = -(-rows * columns // block_size)
+    missing = blocks * block_size // 2 - (rows * columns + 1) // 2
+    codes = (op.Pad(flat(packed), [0, missing]) if missing else packed).cast(ir.DataType.INT32)
+    pairs = constant([[high, low] for high in codebook for low in codebook], n.inputs[0].dtype)
+    weight = reshape(op.Gather(pairs, codes), blocks, block_size) * reshape(n.inputs[2], blocks, 1)
+    return reshape(flat(weight)[: rows * columns] if rows * columns % block_size else weight, rows, columns)
 
 
 def interleave(planes: list[Tensor], columns: int) -> Tensor:

@@ -35,8 +35,9 @@ def grouped(inputs="", attributes="", *, steps=3, cache=0, lengths=(3, 3), packe
     )
     past = dict.fromkeys(("past_k", "past_v"), (batch, 2, cache, 16)) if cache else {}
     names = ", ".join([*projections, *['""'] * 2 * packed, *(past or ['""'] * 2), "last", "total"])
+    operator = f"com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2{attributes}>"
     return Case(
-        f"y, now_k, now_v = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2{attributes}>({names}{inputs})",
+        f"y, now_k, now_v = {operator}({names}{inputs})",
         **projections | past | values,
         last=np.int32(lengths) - 1,
         total=np.int32(max(lengths)),

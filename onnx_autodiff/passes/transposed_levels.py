@@ -1,0 +1,58 @@
+"""Storing a quantized weight transposed, where it is only ever read so.
+
+onnxruntime does the same for the forward pass as it loads a model, but would keep the original for the backward pass.
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_autodiff.emit.call import Call
+from onnx_autodiff.emit.rewrite import rewrite
+from onnx_autodiff.emit.tensor import Tensor, op
+from onnx_autodiff.graph.scopes import all_nodes, operator_name
+from onnx_autodiff.graph.tensors import read
+from onnx_autodiff.shapes.facts import of_tensor, set_facts
+
+
+def store_levels_transposed(model: ir.Model) -> None:
+    """Leaves the original for the removal of dead code."""
+    transposed: dict[ir.Node, Tensor] = {}
+    for levels in list(model.graph.initializers.values()):
+        if transposes := _only_readers(levels):
+            transposed |= dict.fromkeys(transposes, _store_transposed(levels, model.graph))
+
+    def dequantized(n: Call) -> Tensor:
+        node = n.inputs[0].value.producer()
+        assert node is not None
+        old = Call(node, model)
+        parameters = (op.Transpose(x) if old.int("block_size") else x for x in old.inputs[1:])
+        return op.DequantizeLinear(transposed[n.node], *parameters, **{**node.attributes, "axis": ~old.int("axis") % 2})
+
+    rewrite(model, [node for node in all_nodes(model) if node in transposed], "transposed", dequantized)
+
+
+def _only_readers(levels: ir.Value) -> list[ir.Node]:
+    """The Transposes that read a matrix once it is dequantized, or none if anything else reads it."""
+    if levels.const_value is None or levels.const_value.shape.rank() != 2 or levels.is_graph_input():
+        return []
+    if any(operator_name(node) != "DequantizeLinear" or index for node, index in levels.uses()):
+        return []
+    floats = [node.outputs[0] for node in levels.consumers()]
+    readers = [node for value in floats for node in value.consumers()]
+    is_returned = any(value.is_graph_output() for value in (levels, *floats))
+    return readers if not is_returned and all(map(_swaps_axes, readers)) else []
+
+
+def _swaps_axes(node: ir.Node) -> bool:
+    return operator_name(node) == "Transpose" and tuple(node.attributes.get_ints("perm", (1, 0))) == (1, 0)
+
+
+def _store_transposed(levels: ir.Value, graph: ir.Graph) -> Tensor:
+    old, name = levels.const_value, f"{levels.name}/transposed"
+    assert old is not None
+    new = ir.LazyTensor(lambda: ir.tensor(read(old).T.copy()), old.dtype, ir.Shape(old.shape.numpy()[::-1]), name=name)
+    value = ir.Value(name=name, const_value=new)
+    set_facts(value, of_tensor(new))
+    graph.register_initializer(value)
+    return Tensor(value)

@@ -1,0 +1,84 @@
+"""Dequantizing a frozen weight a second time, just when the backward pass needs it.
+
+A rule that read the forward pass's float weight would keep it alive, and so those of all layers at once.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+import onnx_ir as ir
+
+from onnx_autodiff.emit.arrays import flat
+from onnx_autodiff.emit.builder import current_builder
+from onnx_autodiff.emit.call import Call
+from onnx_autodiff.emit.tensor import Tensor, op
+from onnx_autodiff.graph.names import ORIGIN
+from onnx_autodiff.graph.scopes import operator_name
+from onnx_autodiff.graph.tensors import stored_tensor
+from onnx_autodiff.rules import conv, linalg  # noqa: F401 (their rules are wrapped below)
+from onnx_autodiff.rules.registry import RULES, Grads, Rule
+
+_LAYOUT = ("Identity", "Cast", "Reshape", "Transpose")
+_RESCALING = ("Sub", "Mul")  # As in the real forms of integer products
+
+
+def once_computed(x: Tensor, g: Tensor) -> Tensor:
+    """`x`, made to wait for `g`, so that onnxruntime can neither fold what reads it nor run that early."""
+    # No element is read, so this is 0 even where `g` is not finite. An integer carries no gradient back to `g`.
+    zero = op.ReduceSum(flat(g)[:0].cast(ir.DataType.INT32), keepdims=0).cast(x.dtype)
+    return op.BitwiseOr(x, zero) if x.dtype.is_integer() else x + zero
+
+
+def _dequantized_again(weight: Tensor, g: Tensor) -> Tensor:
+    """A copy that waits for `g`, if `weight` comes from stored levels. Otherwise `weight` itself."""
+    steps, node = [], weight.value.producer()
+    while node is not None and _carries_a_weight(node):
+        steps.append(node)
+        node = _input(node, 0).producer()
+    if node is None or operator_name(node) != "DequantizeLinear" or stored_tensor(_input(node, 0)) is None:
+        return weight
+    result = _repeat(node, 1, once_computed(Tensor(_input(node, 1)), g))
+    for step in reversed(steps):
+        result = _repeat(step, 0, result)
+    return result
+
+
+def _carries_a_weight(node: ir.Node) -> bool:
+    return operator_name(node) in _LAYOUT or (operator_name(node) in _RESCALING and ORIGIN in node.metadata_props)
+
+
+def _input(node: ir.Node, index: int) -> ir.Value:
+    value = node.inputs[index]
+    assert value is not None
+    return value
+
+
+def _repeat(node: ir.Node, index: int, operand: Tensor) -> Tensor:
+    inputs = [*node.inputs[:index], operand.value, *node.inputs[index + 1 :]]
+    facts = [Tensor(node.outputs[0]).facts]
+    return Tensor(current_builder().emit(node.op_type, inputs, node.attributes, outputs=facts)[0])
+
+
+class _WithFactors(Call):
+    """The same call, with other tensors for its first two inputs."""
+
+    def __init__(self, n: Call, *factors: Tensor) -> None:
+        vars(self).update(vars(n))
+        self._factors = factors
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return self._factors + super().inputs[len(self._factors) :]
+
+
+def _dequantizing_again(rule: Rule) -> Rule:
+    @functools.wraps(rule.formula)
+    def formula(n: Call, g: Tensor) -> Tensor | Grads:
+        return rule.formula(_WithFactors(n, *(_dequantized_again(x, g) for x in n.inputs[:2])), g)
+
+    return dataclasses.replace(rule, formula=formula)
+
+
+RULES.update({name: _dequantizing_again(RULES[name]) for name in ("MatMul", "Gemm", "Conv", "ConvTranspose")})
