@@ -168,6 +168,12 @@ def divide_by_count(x: Tensor, number: Tensor) -> Tensor:
     return (wide / scalar(number).cast(wide.dtype)).cast(x.dtype)
 
 
+def divide_or_zero(x: Tensor, divisor: Tensor) -> Tensor:
+    """0 where the divisor is 0. The divisor is changed, not the quotient, so that no derivative meets 0 / 0."""
+    is_zero = op.Equal(divisor, 0)
+    return op.Where(is_zero, 0, x) / op.Where(is_zero, 1, divisor)
+
+
 def assume(x: Tensor, facts: Facts) -> Tensor:
     """`x`, known from here on to have these facts."""
     if x.facts.same_as(facts):

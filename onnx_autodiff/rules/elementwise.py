@@ -6,10 +6,11 @@ import functools
 import math
 import operator
 
+from onnx_autodiff.emit.arrays import divide_or_zero
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Tensor, op
+from onnx_autodiff.rules.poles import is_cut_off_at_zero, is_steep_root, is_sum_of_powers
 from onnx_autodiff.rules.registry import Grads, gradient_rule
-from onnx_autodiff.shapes.facts import facts_of
 
 
 @gradient_rule("Identity")
@@ -48,7 +49,7 @@ def mul(n: Call, g: Tensor) -> Grads:
     return g * y, g * x
 
 
-@gradient_rule("Div", broadcasts=True)
+@gradient_rule("Div", broadcasts=True, unbounded=lambda n: is_cut_off_at_zero(n.inputs[1]))
 def div(n: Call, g: Tensor) -> Grads:
     _, y = n.inputs
     return g / y, -(g / y * n.output)
@@ -60,7 +61,7 @@ def mod(n: Call, g: Tensor) -> Grads:
     return g, g * op.Round((n.output - x) / y)
 
 
-@gradient_rule("Reciprocal")
+@gradient_rule("Reciprocal", unbounded=lambda n: is_cut_off_at_zero(n.inputs[0]))
 def reciprocal(n: Call, g: Tensor) -> Tensor:
     return -g * n.output * n.output
 
@@ -70,36 +71,32 @@ def abs_(n: Call, g: Tensor) -> Tensor:
     return g * op.Sign(n.inputs[0])
 
 
-def _may_reach_zero(n: Call) -> bool:
-    """False for the `variance + epsilon` under the root of a norm."""
-    producer = n.inputs[0].value.producer()
-    terms = producer.inputs if producer is not None and producer.op_type == "Add" else ()
-    return not any(min(facts_of(term).numbers or [0]) > 0 for term in terms if term is not None)
-
-
-@gradient_rule("Sqrt", unbounded=_may_reach_zero)
+@gradient_rule("Sqrt", unbounded=lambda n: is_steep_root(n.inputs[0]))
 def sqrt(n: Call, g: Tensor) -> Tensor:
-    return g / (2 * n.output)
+    return divide_or_zero(g, 2 * n.output) if is_sum_of_powers(n.inputs[0]) else g / (2 * n.output)
 
 
-def _is_root(n: Call) -> bool:
-    return any(0 < exponent < 1 for exponent in n.inputs[1].numbers or [0.5]) and _may_reach_zero(n)
+def _is_steep_power(n: Call) -> bool:
+    x, exponents = n.inputs[0], n.inputs[1].numbers or [0.5]
+    return (any(0 < p < 1 for p in exponents) and is_steep_root(x)) or (min(exponents) < 0 and is_cut_off_at_zero(x))
 
 
-@gradient_rule("Pow", broadcasts=True, unbounded=_is_root)
+@gradient_rule("Pow", broadcasts=True, unbounded=_is_steep_power)
 def pow_(n: Call, g: Tensor) -> Grads:
     x, exponent = n.inputs
-    p = exponent.cast(x.dtype)
+    p, is_zero = exponent.cast(x.dtype), op.Equal(x, 0)
     match exponent.numbers:
         case [2]:
             dx = g * 2 * x
         case [3]:
             dx = g * 3 * x * x
+        case [root] if 0 < root < 1 and is_sum_of_powers(x):
+            dx = divide_or_zero(g * p * n.output, x)
         case list(known) if 0 not in known:
             dx = g * p * op.Pow(x, p - 1)
         case _:
-            dx = op.Where(op.Equal(p, 0), 0, g * p * op.Pow(x, p - 1))
-    dp = g * op.Where(op.Equal(x, 0) & (p >= 0), 0, n.output * op.Log(x))
+            dx = g * p * op.Pow(op.Where(is_zero & op.Equal(p, 0), 1, x), p - 1)
+    dp = g * n.output * op.Log(op.Where(is_zero & (p >= 0), 1, x))
     return dx, dp.cast(exponent.dtype)
 
 
@@ -108,7 +105,7 @@ def exp(n: Call, g: Tensor) -> Tensor:
     return g * n.output
 
 
-@gradient_rule("Log")
+@gradient_rule("Log", unbounded=lambda n: is_cut_off_at_zero(n.inputs[0]))
 def log(n: Call, g: Tensor) -> Tensor:
     return g / n.inputs[0]
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from onnx_autodiff.emit.arrays import arange, dim, flat, reshape_like, shape_of
+from onnx_autodiff.emit.arrays import arange, count, dim, flat, positions, product, reshape, reshape_like, shape_of
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Tensor, constant, op
-from onnx_autodiff.primitives.scatter import add_elements, route_back, scatter_add
+from onnx_autodiff.primitives.scatter import add_elements, scatter_add
 from onnx_autodiff.rules.registry import gradient_rule
 
 
@@ -26,7 +26,11 @@ def gather_elements(n: Call, g: Tensor) -> Tensor:
 @gradient_rule("GatherND", wrt=[0])
 def gather_nd(n: Call, g: Tensor) -> Tensor:
     data, indices = n.inputs
-    return route_back(g, data, lambda positions: op.GatherND(positions, indices, batch_dims=n.int("batch_dims")))
+    leading = dim(indices, -1) + n.int("batch_dims")
+    indexed, rest = shape_of(data)[:leading], shape_of(data)[leading:]
+    rows = flat(op.GatherND(positions(indexed), indices, batch_dims=n.int("batch_dims")))
+    table = reshape(data, product(indexed), product(rest))
+    return reshape_like(scatter_add(reshape(g, count(rows), product(rest)), rows, like=table, axis=0), data)
 
 
 @gradient_rule("TopK", wrt=[0])

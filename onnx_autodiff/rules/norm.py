@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 
 import onnx_ir as ir
 
-from onnx_autodiff.emit.arrays import count, divide_by_count, expand, rank_of, scalar, widened
+from onnx_autodiff.emit.arrays import count, divide_by_count, divide_or_zero, expand, rank_of, scalar, widened
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Tensor, op
 from onnx_autodiff.graph.randomness import draws
@@ -62,7 +61,7 @@ def lp_normalization(n: Call, g: Tensor) -> Tensor:
     (x,), y, axes = n.inputs, n.output, [n.int("axis")]
     direction = op.Sign(x) if n.int("p") == 1 else y
     norm = op.ReduceSum(x * direction, axes)
-    return (g - direction * op.ReduceSum(g * y, axes)) / op.Where(op.Equal(norm, 0), math.inf, norm)
+    return divide_or_zero(g - direction * op.ReduceSum(g * y, axes), norm)
 
 
 @gradient_rule("Dropout", wrt=[0], structural=[1])

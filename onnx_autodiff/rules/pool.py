@@ -9,6 +9,7 @@ from onnx_autodiff.emit.arrays import (
     count,
     dim,
     divide_by_count,
+    divide_or_zero,
     expand,
     full,
     reshape,
@@ -19,7 +20,8 @@ from onnx_autodiff.emit.arrays import (
 )
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Tensor, constant, op
-from onnx_autodiff.primitives.scatter import add_at_positions, add_elements
+from onnx_autodiff.primitives.pool import unpool
+from onnx_autodiff.primitives.scatter import add_elements
 from onnx_autodiff.primitives.spread import spread
 from onnx_autodiff.rules.registry import gradient_rule
 
@@ -32,7 +34,7 @@ def max_pool(n: Call, g: Tensor) -> Tensor:
         _, positions = op.MaxPool.outputs(2, x, **{**n.node.attributes, "storage_order": 0})
     else:
         positions = n.extra_output(1)
-    return add_at_positions(g, positions, shape_of(x))
+    return unpool(g, positions, n)
 
 
 @gradient_rule("GlobalAveragePool")
@@ -71,7 +73,7 @@ def global_lp_pool(n: Call, g: Tensor) -> Tensor:
 
 def _outer_slope(n: Call, g: Tensor) -> Tensor:
     """A window of zeros gets a zero gradient."""
-    return op.Where(op.Equal(n.output, 0), 0, g / op.Pow(n.output, constant(n.int("p") - 1, g.dtype)))
+    return divide_or_zero(g, op.Pow(n.output, constant(n.int("p") - 1, g.dtype)))
 
 
 def _inner_slope(n: Call) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnx_autodiff.emit.arrays import divide_by_count, expand, product, shape_of
+from onnx_autodiff.emit.arrays import divide_by_count, divide_or_zero, expand, product, shape_of
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Tensor, op
 from onnx_autodiff.rules.registry import gradient_rule
@@ -19,7 +19,7 @@ def reduce_mean(n: Call, g: Tensor) -> Tensor:
     if axes is not None and axes.numbers:
         terms = product(op.Gather(shape_of(x), axes))
     else:
-        terms = op.Size(x) // op.Max(op.Size(g), 1)
+        terms = op.Size(x) // op.Max(op.Size(n.output), 1)
     return expand(divide_by_count(_kept(n, g), terms), x)
 
 
@@ -36,7 +36,7 @@ def reduce_l1(n: Call, g: Tensor) -> Tensor:
 @gradient_rule("ReduceL2", wrt=[0])
 def reduce_l2(n: Call, g: Tensor) -> Tensor:
     """The zero vector gets a zero gradient."""
-    return _kept(n, op.Where(op.Equal(n.output, 0), 0, g / n.output)) * n.inputs[0]
+    return _kept(n, divide_or_zero(g, n.output)) * n.inputs[0]
 
 
 @gradient_rule("ReduceLogSum", wrt=[0])

@@ -68,7 +68,7 @@ def tensor_scatter(n: Call, g: Tensor) -> Grads:
 @gradient_rule("MaxUnpool", wrt=[0])
 def max_unpool(n: Call, g: Tensor) -> Tensor:
     x, indices = n.inputs[0], flat(n.inputs[1])
-    return reshape_like(n.gate(op.Gather(flat(g), indices), _is_last(count(g), indices, 0)), x)
+    return reshape_like(n.gate(op.Gather(flat(g), indices), _is_last(count(n.output), indices, 0)), x)
 
 
 def _is_last(sizes: Tensor, indices: Tensor, axis: int) -> Tensor:

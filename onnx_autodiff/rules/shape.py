@@ -101,5 +101,5 @@ def space_to_depth(n: Call, g: Tensor) -> Tensor:
 @gradient_rule("DepthToSpace")
 def depth_to_space(n: Call, g: Tensor) -> Tensor:
     (x,), block = n.inputs, n.int("blocksize")
-    blocks = reshape(g, dim(g, 0), dim(g, 1), dim(x, 2), block, dim(x, 3), block)
+    blocks = reshape(g, dim(x, 0), dim(n.output, 1), dim(x, 2), block, dim(x, 3), block)
     return reshape_like(transpose(blocks, [0, 3, 5, 1, 2, 4] if n.string("mode") == "DCR" else [0, 1, 3, 5, 2, 4]), x)

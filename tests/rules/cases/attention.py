@@ -20,7 +20,7 @@ def linear_attention(rule, inputs, **values):
 CASES = [
     Case("y = Attention(q, k, v)", opset=23, **HEADS),
     Case(f"y = Attention<{COUNTS}, scale = 0.3, is_causal = 1>(q, k, v)", opset=23, **PACKED),
-    Case(f"y = Attention<{COUNTS}>(q, k, v, keep)", opset=23, keep=KEEP, **HEADS),
+    Case("y = Attention(q, k, v, keep)", opset=23, keep=KEEP, **HEADS),
     Case('y = Attention<is_causal = 1>(q, k, v, "", "", "", lengths)', opset=24, lengths=[2, 4], **HEADS),
     Case("y = Attention<left_window_size = 1, right_window_size = 1>(q, k, v, mask)", opset=25, mask=(3, 5), **HEADS),
     *(

@@ -58,10 +58,10 @@ CASES = [
         x=(2, 2, 5, 6),
         rois=np.float32([[1, 1, 0, 9, 7], [0, 6, 4, 22, 8], [1, 3, 3, 3, 3]]),
     ),
-    Case("y = Col2Im(x, image, block)", x=(2, 8, 6), image=[3, 4], block=[2, 2]),
+    Case("y = Col2Im<dilations = [1, 2]>(x, image, block)", x=(2, 8, 4), image=[3, 4], block=[2, 2]),
     Case(
-        "y = Col2Im<strides = [2, 1, 1], dilations = [1, 2, 1], pads = [1, 0, 0, 0, 1, 0]>(x, image, block)",
-        x=(1, 4, 8),
+        "y = Col2Im<strides = [2, 1, 1], pads = [1, 0, 0, 0, 1, 0]>(x, image, block)",
+        x=(1, 4, 12),
         image=[4, 3, 2],
         block=[2, 2, 1],
     ),
