@@ -1,0 +1,101 @@
+"""Readying a source for this target before it is differentiated, so that its gradient has static shapes too."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_autodiff.emit.builder import Builder
+from onnx_autodiff.emit.rewrite import rewrite
+from onnx_autodiff.errors import UsageError
+from onnx_autodiff.graph.edit import copy_model, copy_value, orphan, rewire
+from onnx_autodiff.graph.scopes import all_nodes, is_used, name_of, nested, operator_name
+from onnx_autodiff.passes.names import make_names_unique
+from onnx_autodiff.prepare.pipeline import refresh_facts
+from onnx_autodiff.shapes.facts import Kind, facts_of
+from onnx_autodiff.shapes.infer import trusted_name
+from onnx_autodiff.targets.popart.control import without_early_exit
+from onnx_autodiff.targets.popart.legalize import Legalizer
+from onnx_autodiff.targets.popart.static import is_static
+
+
+def admit(model: ir.Model) -> None:
+    """Refuse sizes that are not fixed, and settle what fixed ones decide."""
+    if defaults := [value for value in model.graph.inputs if value.is_initializer()]:
+        for value in defaults:  # PopART makes constants of these, whatever is fed.
+            model.graph.inputs.remove(value)
+        refresh_facts(model)
+    _require_fixed_sizes(model.graph)
+    if _pin_shapes(model):
+        _refresh(model)
+    # Inner loops come first, since rewriting a Loop copies its body.
+    loops = [node for node in reversed(all_nodes(model)) if operator_name(node) == "Loop"]
+    for node in loops:
+        rewrite(model, [node], "popart", without_early_exit)
+    if any(node.graph is None for node in loops):
+        _refresh(model)
+
+
+def _refresh(model: ir.Model) -> None:
+    make_names_unique(model)
+    refresh_facts(model)
+
+
+def _require_fixed_sizes(graph: ir.Graph) -> None:
+    loose = [value for value in graph.inputs if facts_of(value).kind is Kind.TENSOR and not is_static(value)]
+    if loose:
+        listed = ", ".join(f"'{v.name}' has {'no declared shape' if v.shape is None else v.shape}" for v in loose)
+        flags = dict.fromkeys(flag for value in loose for flag in _flags(value))
+        raise UsageError(f"PopART needs every size fixed, but input {listed}. Give {' '.join(flags)}.")
+
+
+def _flags(value: ir.Value) -> list[str]:
+    if value.shape is None:
+        return [f"--input-shape {name_of(value)}:SIZES"]
+    open_ = [dim for dim in value.shape if not isinstance(dim, int) or dim < 0]
+    names = [None if isinstance(dim, int) else trusted_name(dim) for dim in open_]
+    if None not in names:
+        return [f"--dim {name}=N" for name in names]
+    return [f"--input-shape {name_of(value)}:{','.join('N' if dim in open_ else str(dim) for dim in value.shape)}"]
+
+
+def _pin_shapes(model: ir.Model) -> bool:
+    """State the shapes that folding finds and inference does not, such as those computed in floats.
+
+    Without them a seed would have no fixed shape, and a Loop would keep its tape in a sequence.
+    """
+    values = _results(model)
+    loose = [v for v in values if is_used(v) and facts_of(v).kind is Kind.TENSOR and not is_static(v)]
+    if not loose:
+        return False
+    trial = copy_model(model)
+    twins = dict(zip(values, _results(trial), strict=True))
+    Legalizer(trial).run(trial.graph)
+    pinned = {v: shape for v in loose if (shape := facts_of(twins[v]).static_shape) is not None}
+    for value, shape in pinned.items():
+        _pin(value, shape, model)
+    return bool(pinned)
+
+
+def _results(model: ir.Model) -> list[ir.Value]:
+    return [value for graph in nested(model.graph) for node in graph for value in node.outputs]
+
+
+def _pin(value: ir.Value, shape: tuple[int, ...], model: ir.Model) -> None:
+    producer, inner = value.producer(), copy_value(value)
+    assert producer is not None and producer.graph is not None
+    inner.name, inner.type, inner.shape = f"{value.name}/unshaped", None, None
+    graph = producer.graph
+    producer = rewire(producer, producer.inputs, [inner if v is value else v for v in producer.outputs])
+    builder = Builder(model, graph)
+    builder.work_for(producer, "popart")
+    target = builder.new_node("Constant", [], {"value": np.array(shape, np.int64)})
+    pin = ir.Node(
+        "",
+        "Reshape",
+        [inner, *target.outputs],
+        [ir.AttrInt64("allowzero", 1)],
+        outputs=[orphan(value)],
+        name=target.name,
+    )
+    graph.insert_after(producer, [target, pin])

@@ -1,0 +1,184 @@
+"""Forms of the operators that work element by element."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from onnx_autodiff.emit.arrays import full
+from onnx_autodiff.emit.call import Call
+from onnx_autodiff.emit.tensor import Tensor, constant, op
+from onnx_autodiff.errors import Unsupported
+from onnx_autodiff.graph.schemas import input_type_variables, schema_for
+from onnx_autodiff.graph.scopes import operator_name
+from onnx_autodiff.targets.popart.limits import ARITHMETIC, DEVICE_TYPES, NARROWED, OPERATORS, OPSET, spelled
+from onnx_autodiff.targets.popart.registry import form
+from onnx_autodiff.targets.popart.static import known, setting, sizes
+
+FLOAT, INT32, BOOL = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.BOOL
+
+_LARGEST_POWER = 32
+# At opset 11, ONNX or onnxruntime has these for fewer types than PopART.
+_ONLY_FOR = dict.fromkeys(["Abs", "Equal", "Greater", "Less", "Pad", "Where"], ARITHMETIC)
+
+
+def in_a_wider_type(n: Call) -> list[Tensor] | None:
+    """A node whose operator lacks its type, computed in one that holds each of its values."""
+    name = operator_name(n.node)
+    if name not in OPERATORS or n.schema is None or (operand := n.optional(OPERATORS[name].operand)) is None:
+        return None
+    narrow = NARROWED.get(operand.dtype, operand.dtype)
+    allowed = OPERATORS[name].types & _ONLY_FOR.get(name, DEVICE_TYPES) & _standard_types(name)
+    if narrow in allowed or narrow not in DEVICE_TYPES:
+        return None
+    if narrow.bitwidth == 32:
+        raise Unsupported(f"PopART does not have it for {spelled(operand.dtype)}")
+    wide = INT32 if INT32 in allowed and not operand.facts.is_float else FLOAT
+    given = map(n.optional, range(len(n.node.inputs)))
+    inputs = [x if x is None or x.dtype != narrow else x.cast(wide) for x in given]
+    results = getattr(op, name).outputs(len(n.outputs), *inputs, **n.node.attributes)
+    return [result.cast(y.dtype) for result, y in zip(results, n.outputs)]
+
+
+@functools.cache
+def _standard_types(name: str) -> set[ir.DataType]:
+    schema = schema_for(name, OPSET)
+    assert schema is not None
+    variable = input_type_variables(schema)[OPERATORS[name].operand]
+    listed = next(c.allowed_type_strs for c in schema.type_constraints if c.type_param_str == variable)
+    return {dtype for dtype in DEVICE_TYPES if f"tensor({dtype.name.lower()})" in listed}
+
+
+@form("CastLike")
+def cast_like(n: Call) -> Tensor:
+    return n.inputs[0].cast(n.inputs[1].dtype)
+
+
+@form("GreaterOrEqual", "LessOrEqual")
+def inclusive_comparison(n: Call) -> Tensor:
+    """The negated comparison would hold for NaN."""
+    a, b = n.inputs if n.node.op_type == "GreaterOrEqual" else n.inputs[::-1]
+    return (a > b) | op.Equal(a, b) if a.facts.is_float else ~(a < b)
+
+
+@form("Xor")
+def xor(n: Call) -> Tensor:
+    return ~op.Equal(*n.inputs)
+
+
+@form("Where")
+def where(n: Call) -> Tensor | None:
+    condition, a, b = n.inputs
+    return (condition & a) | (~condition & b) if a.dtype == BOOL else None
+
+
+@form("IsInf")
+def is_inf(n: Call) -> Tensor | None:
+    (x,), below, above = n.inputs, n.int("detect_negative"), n.int("detect_positive")
+    if below == above:
+        return None if above else full(sizes(x), False, BOOL)
+    return op.Equal(x, math.inf if above else -math.inf)
+
+
+@form("Max", "Min")
+def extreme(n: Call) -> Tensor | None:
+    beats = operator.gt if n.node.op_type == "Max" else operator.lt
+    return None if n.output.facts.is_float else functools.reduce(lambda a, b: op.Where(beats(b, a), b, a), n.inputs)
+
+
+@form("Relu")
+def relu(n: Call) -> Tensor | None:
+    return None if n.output.facts.is_float else op.Max(n.inputs[0], 0)
+
+
+@form("PRelu")
+def parametric_relu(n: Call) -> Tensor | None:
+    x, slope = n.inputs
+    return None if x.facts.is_float else op.Where(x < 0, x * slope, x)
+
+
+@form("Clip")
+def clip(n: Call) -> Tensor | None:
+    x, low, high = n.inputs[0], n.optional(1), n.optional(2)
+    if x.dtype == FLOAT and all(bound is not None and known(bound) is not None for bound in (low, high)):
+        return None
+    x = x if low is None else op.Max(x, low)
+    return x if high is None else op.Min(x, high)
+
+
+@form("Pow")
+def power(n: Call) -> Tensor | None:
+    base, exponent = n.inputs
+    if base.facts.is_float:
+        return None if exponent.dtype == base.dtype else op.Pow(base, exponent.cast(base.dtype))
+    first, *others = setting(exponent, "exponent")
+    if others or first not in range(1, _LARGEST_POWER):
+        raise Unsupported("an integer can be raised only to one small, whole power")
+    return op.Expand(functools.reduce(operator.mul, [base] * int(first)), sizes(n.output))
+
+
+@form("Round")
+def round_(n: Call) -> Tensor:
+    """Poplar's own probably sends halves away from zero, not to the even number."""
+    (x,) = n.inputs
+    below = op.Floor(x)
+    is_odd = below > 2 * op.Floor(below * 0.5)
+    return op.Where((x - below > 0.5) | (op.Equal(x - below, 0.5) & is_odd), below + 1, below)
+
+
+@form("Asinh")
+def asinh(n: Call) -> Tensor | None:
+    """PopART's formula cancels for large negative numbers."""
+    (x,) = n.inputs
+    is_positive = (producer := x.value.producer()) is not None and producer.op_type == "Abs"
+    return None if is_positive else op.Sign(x) * op.Asinh(op.Abs(x))
+
+
+@form("Gelu")
+def gelu(n: Call) -> Tensor:
+    (x,) = n.inputs
+    if n.string("approximate") == "tanh":
+        return 0.5 * x * (1 + op.Tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    return 0.5 * x * (1 + op.Erf(x * math.sqrt(0.5)))
+
+
+_FORMULAS: dict[str, Callable[[Call, Tensor], Tensor]] = {
+    "Celu": lambda n, x: n.float("alpha") * op.Elu(x / n.float("alpha")),
+    "HardSwish": lambda n, x: x * op.HardSigmoid(x, alpha=1 / 6, beta=0.5),
+    "Mish": lambda n, x: x * op.Tanh(op.Softplus(x)),
+    "Swish": lambda n, x: x * op.Sigmoid(x * n.float("alpha")),
+}
+
+
+@form(*_FORMULAS)
+def activation(n: Call) -> Tensor:
+    return _FORMULAS[n.node.op_type](n, n.inputs[0])
+
+
+@form("Dropout")
+def dropout(n: Call) -> list[Tensor]:
+    """PopART's own drops nothing in an inference session."""
+    x, ratio, training = n.inputs[0], n.optional(1), n.optional(2)
+    if training is None or training.numbers == [False]:
+        return [x, full(sizes(x), True, BOOL)]
+    rate = training.cast(FLOAT) * (constant(0.5) if ratio is None else ratio.cast(FLOAT))
+    kept = ~(op.RandomUniform(shape=sizes(x)) < rate)
+    return [x * kept.cast(x.dtype) / (1 - rate).cast(x.dtype), kept]
+
+
+@form("Bernoulli")
+def bernoulli(n: Call) -> Tensor:
+    (chance,) = n.inputs
+    return (op.RandomUniform(shape=sizes(chance)) < chance.cast(FLOAT)).cast(n.output.dtype)
+
+
+@form("RandomNormalLike", "RandomUniformLike")
+def random_like(n: Call) -> Tensor:
+    """The input may have a type that the device lacks, and only its shape matters."""
+    attributes = {**n.node.attributes, "dtype": n.output.dtype, "shape": sizes(n.inputs[0])}
+    draw: Tensor = getattr(op, n.node.op_type.removesuffix("Like"))(**attributes)
+    return draw

@@ -1,0 +1,90 @@
+"""Rewriting a model, still at its own opset, until each node is one that PopART can take."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+import onnx_ir as ir
+
+from onnx_autodiff.emit.call import Call
+from onnx_autodiff.emit.control import inline
+from onnx_autodiff.emit.rewrite import Replacement, rewrite
+from onnx_autodiff.errors import Unsupported
+from onnx_autodiff.graph.schemas import PRIVATE_DOMAIN
+from onnx_autodiff.graph.scopes import operator_name, reads, subgraphs
+from onnx_autodiff.prepare.expand.registry import EXPANSIONS
+from onnx_autodiff.primitives.registry import GENERAL, GUARDED
+from onnx_autodiff.shapes.infer import infer_node
+from onnx_autodiff.targets.popart import (  # noqa: F401 (most only fill the table of forms)
+    control,
+    folding,
+    indexing,
+    layout,
+    norms,
+    products,
+    quantized,
+    reductions,
+    resize,
+    scatters,
+    windows,
+)
+from onnx_autodiff.targets.popart.elementwise import in_a_wider_type
+from onnx_autodiff.targets.popart.refusals import decline
+from onnx_autodiff.targets.popart.registry import FORMS
+from onnx_autodiff.targets.popart.static import is_static
+
+
+class Legalizer:
+    """Visits each node after all that it reads, so that every size is known by then, and every constant folded."""
+
+    def __init__(self, model: ir.Model, weights: Container[ir.Value] = ()) -> None:
+        self._model, self._weights = model, weights
+        self._settled: set[ir.Node | None] = {None}
+
+    def run(self, graph: ir.Graph) -> None:
+        """The nodes of a replacement are reached through its readers, which wait for them as for any other."""
+        pending = list(reversed(graph.outputs))
+        while pending:
+            node = pending[-1].producer()
+            if node is None or node in self._settled:
+                pending.pop()
+            elif waiting := [value for value in reads(node) if value.producer() not in self._settled]:
+                pending += reversed(waiting)
+            else:
+                self._visit(node)
+
+    def _visit(self, node: ir.Node) -> None:
+        is_control = operator_name(node) in ("If", "Loop")
+        if not is_control:
+            infer_node(node, self._model)
+        if operator_name(node) not in ("Constant", "Identity"):
+            rewrite(self._model, [node], "popart", self._replacement)
+        if node.graph is not None:
+            self._settled.add(node)
+            if is_control:
+                control.settle(Call(node, self._model), self.run)
+
+    def _replacement(self, n: Call) -> Replacement:
+        if (function := self._model.functions.get(n.node.op_identifier())) is not None:
+            return inline(function.graph, n.inputs)
+        if not subgraphs(n.node) and (results := folding.from_facts(n)) is not None:
+            return results
+        if not all(is_static(x.value) for x in n.inputs):
+            return None
+        try:
+            if (replacement := _lowered(n)) is not None:
+                return replacement
+        except Unsupported as error:
+            decline(n.node, str(error))
+        return folding.evaluated(n, self._weights)
+
+
+def _lowered(n: Call) -> Replacement:
+    operator = operator_name(n.node)
+    if operator in FORMS:
+        forms = [FORMS[operator], in_a_wider_type]
+    elif n.node.domain == PRIVATE_DOMAIN:
+        forms = [*GUARDED[n.node.op_type], GENERAL[n.node.op_type]]
+    else:
+        forms = [EXPANSIONS.get(operator, in_a_wider_type)]
+    return next((result for form in forms if (result := form(n)) is not None), None)

@@ -1,0 +1,71 @@
+"""Finding every node that PopART cannot take, and saying why."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from onnx_autodiff.errors import Blocker, NotDifferentiableError
+from onnx_autodiff.graph.names import origin_of
+from onnx_autodiff.graph.schemas import PRIVATE_DOMAIN
+from onnx_autodiff.graph.scopes import operator_name, places, subgraphs
+from onnx_autodiff.prepare.expand.registry import EXPANSIONS
+from onnx_autodiff.shapes.facts import Kind, facts_of
+from onnx_autodiff.targets.popart.limits import DEVICE_TYPES, NARROWED, OPERATORS, spelled
+from onnx_autodiff.targets.popart.registry import FORMS
+from onnx_autodiff.targets.popart.static import DATA_DEPENDENT, is_static
+
+REMEDY = "Export the model without this, or leave out --target popart"
+NO_CONTAINERS = "PopART has no sequences or optionals"
+NO_OPERATOR = "PopART has no such operator, and it has no form in the others"
+
+_REASON = "onnx_autodiff.popart.reason"
+
+
+class TargetError(NotDifferentiableError):
+    """The gradient exists, but not in a form that PopART imports."""
+
+    def __str__(self) -> str:
+        return "\n  - ".join(["cannot write this model for PopART:", *map(str, self.blockers)])
+
+
+def decline(node: ir.Node, reason: str) -> None:
+    """Record why `node` cannot be expressed. That matters only if it turns out to be needed."""
+    node.meta.setdefault(_REASON, reason)
+
+
+def blockers(model: ir.Model) -> list[Blocker]:
+    """One for each of the source's nodes at fault, however many nodes it and its gradient have become."""
+    found: dict[str, Blocker] = {}
+    for graph, place in places(model).items():
+        for node in graph:
+            if (reason := next(_reasons(node), None)) is not None:
+                found.setdefault(origin_of(node), Blocker(origin_of(node), operator_name(node), place, reason, REMEDY))
+    loose = [value for value in (*model.graph.inputs, *model.graph.outputs) if not is_static(value)]
+    return [*found.values()] or [
+        Blocker("", "", "", f"'{v.name}' is no tensor of a fixed shape", REMEDY) for v in loose
+    ]
+
+
+def has_a_form(operator: str) -> bool:
+    return operator in OPERATORS or operator in FORMS or operator in EXPANSIONS or operator.startswith(PRIVATE_DOMAIN)
+
+
+def _reasons(node: ir.Node) -> Iterator[str]:
+    """A node that only suffers from another's unknown shape has none."""
+    operator, inputs = operator_name(node), [value for value in node.inputs if value is not None]
+    if operator in ("Constant", "Identity"):
+        return
+    if _REASON in node.meta:
+        yield node.meta[_REASON]
+    for facts in map(facts_of, (*inputs, *node.outputs)):
+        if facts.kind is not Kind.TENSOR:
+            yield NO_CONTAINERS
+        elif NARROWED.get(facts.dtype, facts.dtype) not in DEVICE_TYPES:
+            yield f"it works on {spelled(facts.dtype)}, which an IPU lacks"
+    is_root = all(map(is_static, inputs))
+    if is_root and not node.domain and not subgraphs(node) and not all(map(is_static, node.outputs)):
+        yield DATA_DEPENDENT
+    if operator not in OPERATORS and (is_root or not has_a_form(operator)):
+        yield NO_OPERATOR

@@ -1,0 +1,28 @@
+"""The table of forms: how each operator is said in the ones that PopART has."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from onnx_autodiff.emit.call import Call
+from onnx_autodiff.emit.rewrite import Replacement
+
+Form = Callable[[Call], Replacement]
+_Form = TypeVar("_Form", bound=Form)
+
+FORMS: dict[str, Form] = {}
+
+
+def form(*operators: str) -> Callable[[_Form], _Form]:
+    """Register a form. It sees static inputs, and writes at the working opset.
+
+    What it writes is lowered in turn, so it may use any operator. It returns None for a node that is fine as it
+    stands, and raises `Unsupported` for one that cannot be expressed.
+    """
+
+    def register(function: _Form) -> _Form:
+        FORMS.update(dict.fromkeys(operators, function))
+        return function
+
+    return register

@@ -1,0 +1,77 @@
+"""Reading what is known before the model runs: every size, and the numbers of constants."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import onnx_ir as ir
+
+from onnx_autodiff.emit.call import Call
+from onnx_autodiff.emit.tensor import Tensor
+from onnx_autodiff.errors import Unsupported
+from onnx_autodiff.graph.scopes import operator_name
+from onnx_autodiff.graph.tensors import Array, read, stored_tensor
+from onnx_autodiff.shapes.facts import Kind, facts_of
+from onnx_autodiff.targets.popart.limits import OPERATORS
+
+DATA_DEPENDENT = "the shape of its result depends on the data"
+
+
+def is_static(value: ir.Value) -> bool:
+    facts = facts_of(value)
+    return facts.kind is Kind.TENSOR and facts.static_shape is not None
+
+
+def sizes(x: Tensor) -> list[int]:
+    if (shape := x.facts.static_shape) is None:
+        raise Unsupported(DATA_DEPENDENT)
+    return list(shape)
+
+
+def axis_of(n: Call, default: int | None = None) -> int:
+    """The attribute `axis`, counted from the front of the first input."""
+    return n.int("axis", default) % len(sizes(n.inputs[0]))
+
+
+def behind(value: ir.Value, *operators: str, until: str = "") -> ir.Value:
+    """The value that `value` comes from through Identity and these operators, or the first with the note `until`."""
+    while (
+        until not in value.meta
+        and (node := value.producer()) is not None
+        and operator_name(node) in ("Identity", *operators)
+    ):
+        assert node.inputs[0] is not None
+        value = node.inputs[0]
+    return value
+
+
+def stored(value: ir.Value) -> ir.TensorProtocol | None:
+    value = behind(value)
+    return None if value.is_graph_input() else stored_tensor(value)
+
+
+def known(x: Tensor) -> Array | None:
+    return None if (tensor := stored(x.value)) is None else read(tensor)
+
+
+def setting(x: Tensor, what: str) -> list[Any]:
+    """The elements of an input that PopART needs at import."""
+    if (array := known(x)) is None:
+        raise Unsupported(f"it gets its {what} only at run time")
+    return list(array.ravel().tolist())
+
+
+def is_known_at_import(value: ir.Value) -> bool:
+    """Whether PopART's own folding, which knows few operators, makes a constant of `value`."""
+    pending, seen = [value], {value}
+    while pending:
+        value = pending.pop()
+        if (node := value.producer()) is None:
+            if not value.is_initializer():
+                return False
+        elif node.op_type not in ("Constant", "ConstantOfShape", "Shape"):
+            if node.op_type not in OPERATORS or not OPERATORS[node.op_type].folds:
+                return False
+            pending += (operands := {operand for operand in node.inputs if operand is not None} - seen)
+            seen |= operands
+    return True

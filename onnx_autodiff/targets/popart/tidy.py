@@ -1,0 +1,96 @@
+"""Constants, outputs and names, as the importer needs them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_autodiff.emit.call import Call
+from onnx_autodiff.emit.rewrite import rewrite
+from onnx_autodiff.emit.tensor import Tensor, constant, op
+from onnx_autodiff.graph.edit import copy_value, erase, redirect
+from onnx_autodiff.graph.names import ORIGIN, Namespace
+from onnx_autodiff.graph.scopes import all_graphs, all_nodes, defined_in, name_of
+from onnx_autodiff.graph.tensors import map_tensors, read, shallow_copy, stored_tensor
+from onnx_autodiff.passes.declare import declare
+from onnx_autodiff.passes.names import make_names_unique
+from onnx_autodiff.targets.popart.limits import RESERVED
+
+_SMALL = 1024
+
+
+def plain_constants(model: ir.Model) -> None:
+    """Give each Constant a tensor, turn the initializers of bodies into Constants, and store all as raw bytes."""
+    for graph in all_graphs(model):
+        for node in graph:
+            if node.op_type == "Constant" and (tensor := stored_tensor(node.outputs[0])) is not None:
+                node.attributes.clear()
+                node.attributes.add(ir.AttrTensor("value", tensor))
+        for value in list(graph.initializers.values()) if graph is not model.graph else ():
+            assert value.const_value is not None
+            del graph.initializers[name_of(value)]
+            node = ir.Node("", "Constant", [], [ir.AttrTensor("value", value.const_value)], outputs=[value])
+            value.const_value = None
+            graph.insert_before(graph[0], node)
+    map_tensors(model, shallow_copy)
+
+
+def compact_constants(model: ir.Model) -> None:
+    """Store once what folding has repeated along an axis, such as a tensor of zeros."""
+
+    def expanded(n: Call) -> Tensor | None:
+        tensor = stored_tensor(n.output.value)
+        if tensor is None or tensor.size <= _SMALL:
+            return None
+        core = whole = read(tensor)
+        for axis in range(whole.ndim):
+            first = core.take([0], axis)
+            core = first if np.broadcast_to(first, core.shape).tobytes() == core.tobytes() else core
+        return None if core is whole or core.shape == whole.shape else op.Expand(constant(core), list(whole.shape))
+
+    rewrite(model, _our_constants(model), "popart", expanded)
+
+
+def merge_constants(model: ir.Model) -> None:
+    first: dict[Hashable, ir.Value] = {}
+    for node in _our_constants(model):
+        (value,), tensor = node.outputs, node.attributes["value"].as_tensor()
+        kept = first.setdefault((node.graph, tensor.dtype, tensor.shape.numpy(), tensor.tobytes()), value)
+        if kept is not value and not value.is_graph_output():
+            redirect(value, kept)
+            erase(node)
+
+
+def _our_constants(model: ir.Model) -> list[ir.Node]:
+    return [node for node in all_nodes(model) if node.op_type == "Constant" and ORIGIN in node.metadata_props]
+
+
+def separate_outputs(model: ir.Model) -> None:
+    """Give an Identity to each output that is a constant, comes from outside its body, or must change its type."""
+    for graph in all_graphs(model):
+        for position, value in enumerate(list(graph.outputs)):
+            producer = value.producer()
+            if graph is model.graph and value.is_graph_input():
+                continue
+            if (
+                producer is None
+                or producer.graph is not graph
+                or producer.op_type in ("ArgMax", "ArgMin", "Constant", "TopK")
+            ):
+                result = copy_value(value)
+                result.const_value, value.name = None, f"{value.name}/stored"
+                graph.append(ir.Node("", "Identity", [value], outputs=[result], name=result.name))
+                graph.outputs[position] = result
+
+
+def name_and_declare(model: ir.Model) -> None:
+    bodies = Namespace()
+    for graph in all_graphs(model):
+        graph.name = bodies.claim(graph.name or "graph")
+        for value in defined_in(graph):
+            declare(value)
+            if value not in model.graph.inputs and value not in model.graph.outputs:
+                value.name = RESERVED.sub(lambda match: match[0].replace("_", "-"), name_of(value))
+    make_names_unique(model)
