@@ -13,6 +13,8 @@ import onnx_ir as ir
 from onnx_autodiff.errors import Unsupported
 from onnx_autodiff.graph.schemas import attribute_defaults, attribute_types, schema_of
 
+_Type = ir.AttributeType
+
 
 class Attributes:
     """Each reader takes the node's own value, else the schema's default, else the one given here."""
@@ -25,32 +27,34 @@ class Attributes:
         return name in self.node.attributes
 
     def int(self, name: str, default: builtins.int | None = None) -> builtins.int:
-        return int(self._value(name, default))
+        return int(self._value(name, default, _Type.INT))
 
     def ints(self, name: str, default: list[builtins.int] | None = None) -> list[builtins.int]:
-        return list(self._value(name, default))
+        return list(self._value(name, default, _Type.INTS))
 
     def float(self, name: str, default: builtins.float | None = None) -> builtins.float:
-        return float(self._value(name, default))
+        return float(self._value(name, default, _Type.FLOAT, _Type.INT))
 
     def floats(self, name: str, default: list[builtins.float] | None = None) -> list[builtins.float]:
-        return list(self._value(name, default))
+        return list(self._value(name, default, _Type.FLOATS, _Type.INTS))
 
     def string(self, name: str, default: str | None = None) -> str:
-        return str(self._value(name, default))
+        return str(self._value(name, default, _Type.STRING))
 
     def strings(self, name: str, default: list[str] | None = None) -> list[str]:
-        return list(self._value(name, default))
+        return list(self._value(name, default, _Type.STRINGS))
 
     def graph(self, name: str) -> ir.Graph:
         return self.node.attributes[name].as_graph()
 
-    def _value(self, name: str, default: object) -> Any:
+    def _value(self, name: str, default: object, *types: ir.AttributeType) -> Any:
         attribute = self.node.attributes.get(name)
         if attribute is None and self.schema is not None:
             attribute = attribute_defaults(self.schema).get(name)
         if attribute is None and default is None:
             raise Unsupported(f"it lacks the attribute {name}")
+        if attribute is not None and attribute.type not in types:
+            raise Unsupported(f"it has attribute {name} as {attribute.type.name}, not {types[0].name}")
         return default if attribute is None else attribute.value
 
 
@@ -67,5 +71,7 @@ def make_attribute(name: str, value: Any, schema: onnx.defs.OpSchema | None) -> 
             return ir.AttrInt64s(name, [int(item) for item in value])
         case ir.AttributeType.FLOAT:
             return ir.AttrFloat32(name, float(value))
+        case None if isinstance(value, list | tuple) and not value:
+            return ir.AttrInt64s(name, [])
         case declared:
             return ir.convenience.convert_attribute(name, value, declared)

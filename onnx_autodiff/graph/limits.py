@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
+import onnx
 import onnx_ir as ir
 
 from onnx_autodiff.errors import FileError
 from onnx_autodiff.graph.scopes import all_graphs, subgraphs
 
+MAX_RANK = 64  # That of numpy.
 MAX_DEPTH = 48  # Subgraphs and function calls inside one another.
 MAX_LOOP_DEPTH = 6  # Each loop differentiates its body twice, so the work doubles with every level.
 MAX_EXPANDED_NODES, EXPANSION_PER_ITEM = 20_000, 100
@@ -24,6 +27,16 @@ class _Extent:
     nodes: int = 0
     depth: int = 0
     loop_depth: int = 0
+
+
+def check_sparse(tensors: list[onnx.SparseTensorProto]) -> None:
+    elements = sum(abs(math.prod(sparse.dims)) for sparse in tensors)
+    limit = MAX_SPARSE_ELEMENTS + SPARSE_ELEMENTS_PER_BYTE * sum(sparse.ByteSize() for sparse in tensors)
+    if elements > limit:
+        raise FileError(
+            f"the model's sparse tensors stand for more than {limit:,} elements, the limit for their size. "
+            "Store them as dense initializers."
+        )
 
 
 def check_extent(model: ir.Model, callees_first: list[ir.Function]) -> None:

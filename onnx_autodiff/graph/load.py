@@ -30,6 +30,7 @@ _PARSE_ERRORS = (
     json_format.ParseError,
     onnx.parser.ParseError,
     ValueError,
+    RecursionError,
 )
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,18 +10,17 @@ import onnx_ir as ir
 from onnx import numpy_helper
 
 from onnx_autodiff.errors import FileError
+from onnx_autodiff.graph.limits import check_sparse
 from onnx_autodiff.graph.schemas import PRIVATE_DOMAIN
 from onnx_autodiff.graph.scopes import all_graphs
-
-MAX_SPARSE_ELEMENTS = 1 << 27
+from onnx_autodiff.graph.screen import screen
 
 
 def from_proto(proto: onnx.ModelProto) -> ir.Model:
     """Convert `proto`, which is changed and then belongs to the result."""
+    screen(proto)
     _merge_opset_imports(proto)
-    room = MAX_SPARSE_ELEMENTS
-    for body in _bodies(proto):
-        room = _densify(body, room)
+    _densify(proto)
     for declared in _declared_types(proto):
         if _holds_a_map(declared):
             # onnx-ir has no map type, so the type travels as an opaque one that spells it out.
@@ -71,23 +69,18 @@ def _holds_a_map(declared: onnx.TypeProto) -> bool:
     return bool(declared.HasField("map_type"))
 
 
-def _densify(body: onnx.GraphProto | onnx.FunctionProto, room: int) -> int:
-    """Replace sparse tensors by dense ones of at most `room` elements in all, and return the room left."""
-    attributes = [a for node in body.node if node.op_type == "Constant" for a in node.attribute]
+def _densify(proto: onnx.ModelProto) -> None:
+    """Replace sparse tensors by dense ones."""
+    bodies = list(_bodies(proto))
+    graphs = [body for body in bodies if isinstance(body, onnx.GraphProto)]
+    attributes = (a for body in bodies for node in body.node if node.op_type == "Constant" for a in node.attribute)
     constants = [attribute for attribute in attributes if attribute.HasField("sparse_tensor")]
-    initializers = list(body.sparse_initializer) if isinstance(body, onnx.GraphProto) else []
-    room -= sum(abs(math.prod(sparse.dims)) for sparse in (*initializers, *(a.sparse_tensor for a in constants)))
-    if room < 0:
-        raise FileError(
-            f"the model's sparse tensors stand for more than {MAX_SPARSE_ELEMENTS:,} elements. "
-            "Store them as dense initializers."
-        )
+    check_sparse([*(a.sparse_tensor for a in constants), *(s for graph in graphs for s in graph.sparse_initializer)])
     for attribute in constants:
         attribute.CopyFrom(onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor)))
-    if isinstance(body, onnx.GraphProto):
-        body.initializer.extend(map(_dense, initializers))
-        body.ClearField("sparse_initializer")
-    return room
+    for graph in graphs:
+        graph.initializer.extend(map(_dense, graph.sparse_initializer))
+        graph.ClearField("sparse_initializer")
 
 
 def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:

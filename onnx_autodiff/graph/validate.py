@@ -14,9 +14,10 @@ import onnx_ir as ir
 from onnx_autodiff.errors import FileError
 from onnx_autodiff.graph.limits import check_extent
 from onnx_autodiff.graph.schemas import NEWEST_OPSET, OLDEST_OPSET, attribute_types, schema_of
-from onnx_autodiff.graph.scopes import all_graphs, captures, defined_in, operator_name, reads, roots, walk
+from onnx_autodiff.graph.scopes import all_graphs, captures, defined_in, operator_name, reads, roots, subgraphs, walk
+from onnx_autodiff.graph.screen import ELEMENT_TYPES, damaged
 
-_EXPORT_AGAIN = "The model is damaged: export it again."
+_TYPE_ATTRIBUTES = ("to", "dtype")
 
 
 def validate(model: ir.Model) -> None:
@@ -24,16 +25,16 @@ def validate(model: ir.Model) -> None:
     if not model.graph.outputs:
         raise FileError("the model has no outputs. Check that the file is a complete ONNX model.")
     for value in model.graph.inputs:
-        if value.type is None:
-            raise FileError(f"input '{value.name}' has no type. {_EXPORT_AGAIN}")
+        if value.type is None or (not isinstance(value.type, ir.OpaqueType) and value.dtype == ir.DataType.UNDEFINED):
+            raise damaged(f"input '{value.name}' has no type")
     check_extent(model, callers_first(model)[::-1])
     for root in roots(model):
         opsets = {**model.opset_imports, **root.opset_imports}
         _check_opset(opsets.get(""))
         for value in captures(root):
-            raise FileError(f"'{value.name}' is used but never defined. {_EXPORT_AGAIN}")
+            raise damaged(f"'{value.name}' is used but never defined")
         for node in walk(root):
-            _check_node(node, opsets)
+            _check_node(node, opsets, model.functions.get(node.op_identifier()))
     for graph in all_graphs(model):
         _sort(graph)
 
@@ -59,12 +60,17 @@ def _check_opset(version: int | None) -> None:
         )
 
 
-def _check_node(node: ir.Node, opsets: Mapping[str, int]) -> None:
+def _check_node(node: ir.Node, opsets: Mapping[str, int], callee: ir.Function | None) -> None:
     if node.domain not in opsets and node.domain in ("", "ai.onnx.ml"):
-        raise FileError(f"the model uses {operator_name(node)} but imports no opset for it. {_EXPORT_AGAIN}")
+        raise damaged(f"the model uses {operator_name(node)} but imports no opset for it")
     schema = schema_of(node, opsets)
-    if schema is not None and (fault := _fault(node, schema)):
-        raise FileError(f"{node.op_type} node '{node.name}' {fault}. {_EXPORT_AGAIN}")
+    if callee is not None:
+        fits = len(node.inputs) <= len(callee.inputs) and len(node.outputs) <= len(callee.outputs)
+        fault = None if fits else "has more inputs or outputs than its function"
+    else:
+        fault = None if schema is None else _fault(node, schema) or _body_fault(node, schema)
+    if fault:
+        raise damaged(f"{node.op_type} node '{node.name}' {fault}")
 
 
 def _fault(node: ir.Node, schema: onnx.defs.OpSchema) -> str | None:
@@ -84,6 +90,31 @@ def _fault(node: ir.Node, schema: onnx.defs.OpSchema) -> str | None:
             return f"lacks its attribute {name}"
         if attribute is not None and attribute.type != expected:
             return f"has attribute {name} as {attribute.type.name}, not {expected.name}"
+        if name in _TYPE_ATTRIBUTES and attribute and attribute.value not in (None, *ELEMENT_TYPES):
+            return f"asks for the unknown element type {attribute.value}"
+    if node.op_type == "Constant" and len(attribute_types(schema).keys() & node.attributes.keys()) != 1:
+        return "needs exactly one value"
+    return None
+
+
+def _body_fault(node: ir.Node, schema: onnx.defs.OpSchema) -> str | None:
+    given, wanted = len(node.inputs), len(node.outputs)
+    for body in subgraphs(node):
+        match node.op_type:
+            case "If":
+                takes, gives, fits = 0, wanted, True
+            case "Loop":
+                takes, gives, fits = max(given, 2), wanted + 1, wanted >= given - 2
+            case "Scan":
+                scanned = node.attributes["num_scan_inputs"].value
+                # Opset 8 has one more input, the lengths.
+                takes = given - (schema.since_version == 8)
+                gives, fits = wanted, scanned is None or (0 < scanned <= takes and wanted >= takes - scanned)
+            case _:
+                takes, gives, fits = given, wanted, True
+        required = sum(not value.is_initializer() for value in body.inputs)
+        if not (fits and required <= takes <= len(body.inputs) and len(body.outputs) == gives):
+            return f"does not fit its subgraph, which takes {required} values and gives {len(body.outputs)}"
     return None
 
 
@@ -97,4 +128,4 @@ def _sort(graph: ir.Graph) -> None:
         graph.extend(list(graphlib.TopologicalSorter(needs).static_order()))
     except graphlib.CycleError as error:
         cycle = " -> ".join(f"'{node.name}'" for node in error.args[1][:8])
-        raise FileError(f"nodes depend on each other in a cycle ({cycle}). {_EXPORT_AGAIN}") from None
+        raise damaged(f"nodes depend on each other in a cycle ({cycle})") from None

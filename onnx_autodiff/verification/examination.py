@@ -13,13 +13,14 @@ import onnx_ir as ir
 from onnx_autodiff.errors import UsageError
 from onnx_autodiff.graph.scopes import all_nodes, name_of, places, subgraphs
 from onnx_autodiff.verification.anchors import Anchors
+from onnx_autodiff.verification.budget import Budget
 from onnx_autodiff.verification.contract import Contract
 from onnx_autodiff.verification.inputs import Feeds, InputMaker, by_name
 from onnx_autodiff.verification.judge import Claim, Judge
 from onnx_autodiff.verification.reference.interpreter import Interpreter, NodeError
 from onnx_autodiff.verification.reference.operators import Evaluator
 from onnx_autodiff.verification.report import Check, Status
-from onnx_autodiff.verification.runtime import PLAIN, TUNED, ModelFile, RunError, Session, Setting
+from onnx_autodiff.verification.runtime import PLAIN, TUNED, BoundedSession, ModelFile, RunError, Setting
 from onnx_autodiff.verification.tolerance import default_tolerance
 from onnx_autodiff.verification.trial import Outputs, Trial
 from onnx_autodiff.verification.values import flatten, shape_of
@@ -69,11 +70,13 @@ class Examination:
         self.failure: Failure | None = None
 
     def run(self, given: Feeds) -> None:
+        budget = self._interpreter.budget = Budget.of(self.contract.source, given.values())
         try:
-            maker = InputMaker(self.contract.source, given, Session(self._source.path, self._source.runtime), self._rng)
+            session = BoundedSession(self._source.path, self._source.runtime, budget)
         except RunError as error:
             self._note(SOURCE_RUNS, Status.INCONCLUSIVE, [f"onnxruntime cannot load the source itself: {error}"])
             return
+        maker = InputMaker(self.contract.source, given, session, budget, self._rng)
         try:
             for index, feeds in enumerate(itertools.islice(maker, _TRIALS + _SPARE_TRIALS if maker.missing else 1)):
                 self._try(feeds, f"inputs {index + 1}")

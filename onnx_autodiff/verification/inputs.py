@@ -14,6 +14,7 @@ from onnx_autodiff.graph.scopes import name_of, operator_name
 from onnx_autodiff.graph.tensors import Array
 from onnx_autodiff.shapes.dims import Dim
 from onnx_autodiff.shapes.facts import Kind, facts_of
+from onnx_autodiff.verification.budget import Budget
 from onnx_autodiff.verification.runtime import RunError, Session
 from onnx_autodiff.verification.values import Datum, as_float, flatten, is_float, tensors_in
 
@@ -54,7 +55,10 @@ _LOSSES = {"NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"}
 
 
 class InputMaker:
-    def __init__(self, model: ir.Model, given: Feeds, source: Session, rng: np.random.Generator) -> None:
+    def __init__(
+        self, model: ir.Model, given: Feeds, source: Session, budget: Budget, rng: np.random.Generator
+    ) -> None:
+        self._budget = budget
         self._model, self._given, self._source, self._rng = model, given, source, rng
         self.missing = [value for value in model.graph.inputs if value not in given and not value.is_initializer()]
 
@@ -93,6 +97,7 @@ class InputMaker:
 
     def _fill(self, shapes: Shapes, turn: int) -> Feeds:
         """The first values that give finite outputs, or else those that give the fewest that are not."""
+        self._budget.check(sum(np.prod(shape, dtype=float) for shape in shapes.values()))
         refusals: list[RunError] = []
         for integer in _CONSTANT_INTEGERS if self.missing else (None,):
             tried: list[tuple[float, Feeds]] = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +11,14 @@ from pathlib import Path
 import onnxruntime as ort
 
 from onnx_autodiff.errors import UsageError
+from onnx_autodiff.verification.budget import Budget
 from onnx_autodiff.verification.values import Datum
 
 CPU = "CPUExecutionProvider"
 
 _FATAL_ONLY = 4  # Errors come back as exceptions, so logging them would say everything twice.
+_OUT_OF_MEMORY = "is smaller than requested bytes"
+_MAX_FOLDED_BYTES = 1 << 24  # The optimizer also folds in branches that never run.
 
 
 class RunError(Exception):
@@ -50,6 +54,9 @@ class Runtime:
         # Many sessions are alive at once. An idle one must hold neither memory nor a core.
         options.enable_cpu_mem_arena = False
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.add_session_config_entry(
+            "optimization.constant_folding_max_output_size_in_bytes", str(_MAX_FOLDED_BYTES)
+        )
         if not setting.optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         for library in self.custom_ops:
@@ -64,7 +71,10 @@ class Session:
     """onnxruntime's exceptions share no base class, so this turns each into a `RunError`."""
 
     def __init__(self, model: Path | bytes, runtime: Runtime, setting: Setting = PLAIN) -> None:
-        options = runtime.options(setting)
+        self._load(model, runtime, runtime.options(setting))
+
+    def _load(self, model: Path | bytes, runtime: Runtime, options: ort.SessionOptions) -> None:
+        self._run_options = ort.RunOptions()
         try:
             self._session = ort.InferenceSession(model, options, [runtime.provider], enable_fallback=False)
         except Exception as error:
@@ -73,9 +83,42 @@ class Session:
 
     def run(self, feeds: Mapping[str, Datum]) -> dict[str, Datum]:
         try:
-            return dict(zip(self._outputs, self._session.run(None, feeds)))
+            return dict(zip(self._outputs, self._session.run(None, feeds, self._run_options)))
         except Exception as error:
             raise RunError(_plain(error)) from error
+
+
+class BoundedSession(Session):
+    """Any inputs run here first, since only a run tells how much memory and time the model asks for."""
+
+    def __init__(self, model: Path, runtime: Runtime, budget: Budget) -> None:
+        self._budget, options = budget, runtime.options(PLAIN)
+        options.enable_mem_pattern = False  # A second run would ask for all its memory in one more piece.
+        options.add_session_config_entry("session.use_env_allocators", "1")
+        # Only the shared allocator takes a limit. A session keeps the one that it started with.
+        _share_allocator({"max_mem": budget.bytes})
+        try:
+            self._load(model, runtime, options)
+        finally:
+            _share_allocator({})
+
+    def run(self, feeds: Mapping[str, Datum]) -> dict[str, Datum]:
+        seconds = min(self._budget.seconds, threading.TIMEOUT_MAX)
+        alarm = threading.Timer(seconds, setattr, (self._run_options, "terminate", True))
+        alarm.start()
+        try:
+            return super().run(feeds)
+        except RunError as error:
+            if self._run_options.terminate or _OUT_OF_MEMORY in str(error.__cause__):
+                raise self._budget.exceeded(in_time=self._run_options.terminate) from error
+            raise
+        finally:
+            alarm.cancel()
+
+
+def _share_allocator(limits: dict[str, int]) -> None:
+    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    ort.create_and_register_allocator(memory, ort.OrtArenaCfg(limits))
 
 
 @dataclass(frozen=True)

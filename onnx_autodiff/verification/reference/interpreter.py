@@ -20,6 +20,7 @@ from onnx_autodiff.graph.randomness import draws
 from onnx_autodiff.graph.scopes import operator_name, reads
 from onnx_autodiff.graph.tensors import Array, read, stored_tensor
 from onnx_autodiff.shapes.facts import facts_of
+from onnx_autodiff.verification.budget import STEP_ELEMENTS, Budget
 from onnx_autodiff.verification.reference.control import CONTROL
 from onnx_autodiff.verification.reference.operators import Evaluator, Method, choose
 from onnx_autodiff.verification.reference.pieces import PIECES
@@ -75,6 +76,7 @@ class Interpreter:
     ) -> None:
         self.model, self.stopped, self.runtime, self.rtol = model, frozenset(stopped), runtime, rtol
         self.straight_through = straight_through
+        self.budget = Budget.of(model, ())
         self.replayed: dict[Evaluator, set[str]] = defaultdict(set)  # The operators that each evaluator varied.
         self.methods: dict[tuple[object, ...], Method | ir.Graph] = {}
         self.stored = functools.cache(_stored)
@@ -104,6 +106,7 @@ class _Run:
     ) -> None:
         self._owner, self._given, self._anchors, self._offsets = owner, given, anchors, offsets
         self._generators: dict[tuple[ir.Node, ...], NodeSession] = {}
+        self._elements_kept = 0
         self.values: dict[ir.Value, Datum] = {}
         self.graphs_run: set[ir.Graph] = set()
 
@@ -135,6 +138,8 @@ class _Run:
             step = self._step(node, scope, None if past is None else past.steps[node])
             if past is None:
                 trace.steps[node] = step
+                self._elements_kept += STEP_ELEMENTS + sum(y.size for y in step.outputs if isinstance(y, np.ndarray))
+                self._owner.budget.check(self._elements_kept)
             for value, datum in zip(node.outputs, step.outputs):
                 define(value, datum)
         return trace
