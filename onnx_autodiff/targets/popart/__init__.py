@@ -19,17 +19,20 @@ from onnx_autodiff.targets.popart.conformance import violations
 from onnx_autodiff.targets.popart.downgrade import downgrade, relabel
 from onnx_autodiff.targets.popart.legalize import Legalizer
 from onnx_autodiff.targets.popart.narrow import narrow_integers
-from onnx_autodiff.targets.popart.refusals import REMEDY, TargetError, blockers
+from onnx_autodiff.targets.popart.refusals import REMEDY, TargetError, blockers, source_operators
 
-__all__ = ["admit", "finish"]
+__all__ = ["PROOF", "admit", "finish"]
+
+PROOF = "checked against the importer's known limits and on onnxruntime, not run on PopART or an IPU"
 
 
 def finish(model: ir.Model, sinks: Mapping[ir.Value, ir.Value]) -> None:
     """Make `model` ready to save. `sinks` maps each new output to the forward value that it belongs to."""
     erase_dead_code(model)
+    operators = source_operators(model)
     Legalizer(model, weights=set(sinks.values())).run(model.graph)
     erase_dead_code(model)
-    _refuse(blockers(model))
+    _refuse(blockers(model, operators))
 
     tidy.plain_constants(model)
     tidy.compact_constants(model)
@@ -37,7 +40,7 @@ def finish(model: ir.Model, sinks: Mapping[ir.Value, ir.Value]) -> None:
     tidy.separate_outputs(model)
     downgrade(model)
     narrow_integers(model)
-    _refuse(blockers(model))
+    _refuse(blockers(model, operators))
 
     tidy.merge_constants(model)
     erase_dead_code(model)

@@ -9,13 +9,16 @@ from onnx_autodiff.emit.builder import Builder
 from onnx_autodiff.emit.rewrite import rewrite
 from onnx_autodiff.errors import UsageError
 from onnx_autodiff.graph.edit import copy_model, copy_value, orphan, rewire
-from onnx_autodiff.graph.scopes import all_nodes, is_used, name_of, nested, operator_name
+from onnx_autodiff.graph.scopes import all_nodes, is_used, name_of, nested, operator_name, walk
+from onnx_autodiff.passes.dce import erase_dead_code
 from onnx_autodiff.passes.names import make_names_unique
 from onnx_autodiff.prepare.pipeline import refresh_facts
 from onnx_autodiff.shapes.facts import Kind, facts_of
 from onnx_autodiff.shapes.infer import trusted_name
-from onnx_autodiff.targets.popart.control import without_early_exit
+from onnx_autodiff.targets.popart.control import unrolled, without_early_exit
 from onnx_autodiff.targets.popart.legalize import Legalizer
+from onnx_autodiff.targets.popart.refusals import blockers
+from onnx_autodiff.targets.popart.registry import Form
 from onnx_autodiff.targets.popart.static import is_static
 
 
@@ -26,14 +29,45 @@ def admit(model: ir.Model) -> None:
             model.graph.inputs.remove(value)
         refresh_facts(model)
     _require_fixed_sizes(model.graph)
-    if _pin_shapes(model):
+    _pin_shapes(model)
+    if _ragged_loops(model) and _is_cured_by_unrolling(copy_model(model)):
+        _unroll(model)
+        _pin_shapes(model)
+    _rewrite_loops(model, _loops(model), without_early_exit)
+
+
+def _loops(model: ir.Model) -> list[ir.Node]:
+    """Inner ones come first, since rewriting a Loop copies its body."""
+    return [node for node in reversed(all_nodes(model)) if operator_name(node) == "Loop"]
+
+
+def _ragged_loops(model: ir.Model) -> list[ir.Node]:
+    return [loop for loop in _loops(model) if any(_is_loose(v) for node in walk([loop]) for v in node.outputs)]
+
+
+def _rewrite_loops(model: ir.Model, loops: list[ir.Node], replacement: Form) -> bool:
+    for loop in loops:
+        rewrite(model, [loop], "popart", replacement)
+    if has_changed := any(loop.graph is None for loop in loops):
         _refresh(model)
-    # Inner loops come first, since rewriting a Loop copies its body.
-    loops = [node for node in reversed(all_nodes(model)) if operator_name(node) == "Loop"]
-    for node in loops:
-        rewrite(model, [node], "popart", without_early_exit)
-    if any(node.graph is None for node in loops):
-        _refresh(model)
+    return has_changed
+
+
+def _unroll(model: ir.Model) -> None:
+    """An inner Loop's trip count may be known only once the outer one is unrolled."""
+    while _rewrite_loops(model, _ragged_loops(model), unrolled):
+        pass
+
+
+def _is_cured_by_unrolling(trial: ir.Model) -> bool:
+    _unroll(trial)
+    Legalizer(trial).run(trial.graph)
+    erase_dead_code(trial)
+    return not blockers(trial, {})
+
+
+def _is_loose(value: ir.Value) -> bool:
+    return is_used(value) and facts_of(value).kind is Kind.TENSOR and not is_static(value)
 
 
 def _refresh(model: ir.Model) -> None:
@@ -59,22 +93,23 @@ def _flags(value: ir.Value) -> list[str]:
     return [f"--input-shape {name_of(value)}:{','.join('N' if dim in open_ else str(dim) for dim in value.shape)}"]
 
 
-def _pin_shapes(model: ir.Model) -> bool:
+def _pin_shapes(model: ir.Model) -> None:
     """State the shapes that folding finds and inference does not, such as those computed in floats.
 
     Without them a seed would have no fixed shape, and a Loop would keep its tape in a sequence.
     """
     values = _results(model)
-    loose = [v for v in values if is_used(v) and facts_of(v).kind is Kind.TENSOR and not is_static(v)]
+    loose = list(filter(_is_loose, values))
     if not loose:
-        return False
+        return
     trial = copy_model(model)
     twins = dict(zip(values, _results(trial), strict=True))
     Legalizer(trial).run(trial.graph)
     pinned = {v: shape for v in loose if (shape := facts_of(twins[v]).static_shape) is not None}
     for value, shape in pinned.items():
         _pin(value, shape, model)
-    return bool(pinned)
+    if pinned:
+        _refresh(model)
 
 
 def _results(model: ir.Model) -> list[ir.Value]:

@@ -10,10 +10,10 @@ import onnx_ir as ir
 from onnx_autodiff.emit.arrays import full, reshape
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.control import if_else, inline, loop
-from onnx_autodiff.emit.tensor import Tensor, constant
+from onnx_autodiff.emit.tensor import Tensor, constant, op
 from onnx_autodiff.errors import Unsupported
 from onnx_autodiff.graph.edit import set_inputs
-from onnx_autodiff.graph.scopes import is_used, subgraphs
+from onnx_autodiff.graph.scopes import is_used, name_of, subgraphs, walk
 from onnx_autodiff.shapes.control import makes_every_trip, stacked
 from onnx_autodiff.shapes.dims import fresh
 from onnx_autodiff.shapes.facts import facts_of, join, set_facts
@@ -23,6 +23,7 @@ from onnx_autodiff.targets.popart.registry import form
 from onnx_autodiff.targets.popart.static import is_static, known, sizes
 
 _MOST_TRIPS = 2**31 - 2  # Exporters write more for "no limit".
+_MOST_UNROLLED = 128
 
 
 @form("If")
@@ -98,6 +99,24 @@ def without_early_exit(n: Call) -> list[Tensor | None] | None:
     start = [reshape(_first_condition(n), sizes(going)), *initial]
     (_, *finals), _ = loop(constant(trips), start, step, [facts_of(carry) for carry in body.inputs[1:]])
     return [*finals]
+
+
+def unrolled(n: Call) -> list[Tensor] | None:
+    """The trips of a short Loop, one after another, so that each may have shapes of its own."""
+    body, carries, trips = n.graph("body"), _initial(n), _trip_count(n)
+    if not trips or trips > _MOST_UNROLLED or not makes_every_trip(n.node):
+        return None
+    (counter, going), rows = map(Tensor, body.inputs[:2]), []
+    names = {value: name_of(value) for node in walk(body) for value in node.outputs if value.name}
+    for trip in range(trips):
+        # No copy keeps the bare name, or an option that names the value would reach one trip alone.
+        for value, name in names.items():
+            value.name = f"{name}/trip_{trip}"
+        controls = constant(np.full(sizes(counter), trip)), constant(np.full(sizes(going), True))
+        _, *results = inline(body, [*controls, *carries])
+        carries = results[: len(carries)]
+        rows.append([op.Unsqueeze(row, [0]) for row in results[len(carries) :]])
+    return [*carries, *(op.Concat(*stack, axis=0) for stack in zip(*rows))]
 
 
 def _initial(n: Call) -> list[Tensor]:

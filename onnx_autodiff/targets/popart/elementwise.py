@@ -121,6 +121,16 @@ def power(n: Call) -> Tensor | None:
     return op.Expand(functools.reduce(operator.mul, [base] * int(first)), sizes(n.output))
 
 
+@form("Mod")
+def modulo(n: Call) -> Tensor | None:
+    """At opset 11, a remainder of floats always has the sign of the dividend."""
+    a, b = n.inputs
+    if n.int("fmod") or not a.facts.is_float:
+        return None
+    rest = op.Mod(a, b, fmod=1)
+    return op.Where(op.Sign(rest) * op.Sign(b) < 0, rest + b, rest)
+
+
 @form("Round")
 def round_(n: Call) -> Tensor:
     """Poplar's own probably sends halves away from zero, not to the even number."""

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
 
 from onnx_autodiff.errors import Blocker, NotDifferentiableError
-from onnx_autodiff.graph.names import origin_of
+from onnx_autodiff.graph.names import ORIGIN, origin_of
 from onnx_autodiff.graph.schemas import PRIVATE_DOMAIN
-from onnx_autodiff.graph.scopes import operator_name, places, subgraphs
+from onnx_autodiff.graph.scopes import all_nodes, operator_name, places, subgraphs
 from onnx_autodiff.prepare.expand.registry import EXPANSIONS
 from onnx_autodiff.shapes.facts import Kind, facts_of
 from onnx_autodiff.targets.popart.limits import DEVICE_TYPES, NARROWED, OPERATORS, spelled
@@ -35,13 +35,19 @@ def decline(node: ir.Node, reason: str) -> None:
     node.meta.setdefault(_REASON, reason)
 
 
-def blockers(model: ir.Model) -> list[Blocker]:
+def source_operators(model: ir.Model) -> dict[str, str]:
+    """The operator of each of the source's nodes, by name. A message names that, not what it was lowered to."""
+    return {origin_of(node): operator_name(node) for node in all_nodes(model) if ORIGIN not in node.metadata_props}
+
+
+def blockers(model: ir.Model, operators: Mapping[str, str]) -> list[Blocker]:
     """One for each of the source's nodes at fault, however many nodes it and its gradient have become."""
     found: dict[str, Blocker] = {}
     for graph, place in places(model).items():
         for node in graph:
             if (reason := next(_reasons(node), None)) is not None:
-                found.setdefault(origin_of(node), Blocker(origin_of(node), operator_name(node), place, reason, REMEDY))
+                name = origin_of(node)
+                found.setdefault(name, Blocker(name, operators.get(name, operator_name(node)), place, reason, REMEDY))
     loose = [value for value in (*model.graph.inputs, *model.graph.outputs) if not is_static(value)]
     return [*found.values()] or [
         Blocker("", "", "", f"'{v.name}' is no tensor of a fixed shape", REMEDY) for v in loose
