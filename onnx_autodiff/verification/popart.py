@@ -61,7 +61,7 @@ def popart_checks(derived: ir.Model, file: ModelFile, device: str | None, rtol: 
         more = [f"and {len(found) - _MOST_NAMED} more"] * (len(found) > _MOST_NAMED)
         return [Check(CONFORMS, Status.FAIL, "; ".join([*found[:_MOST_NAMED], *more]))]
     if device is None:
-        return [Check(CONFORMS, Status.PASS, PROOF)]
+        return [Check(CONFORMS, Status.PASS, f"this target is {PROOF}")]
     return [Check(CONFORMS, Status.PASS), _compare_on_device(derived, file, device, rtol)]
 
 

@@ -23,7 +23,7 @@ from onnx_autodiff.targets.popart.refusals import REMEDY, TargetError, blockers,
 
 __all__ = ["PROOF", "admit", "finish"]
 
-PROOF = "checked against the importer's known limits and on onnxruntime, not run on PopART or an IPU"
+PROOF = "proved by conformance to the importer's limits and by equal numbers on onnxruntime, not on PopART or an IPU"
 
 
 def finish(model: ir.Model, sinks: Mapping[ir.Value, ir.Value]) -> None:
