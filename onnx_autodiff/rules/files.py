@@ -11,23 +11,26 @@ from typing import Any
 
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Tensor
-from onnx_autodiff.errors import AutodiffError, FileError
+from onnx_autodiff.errors import FileError
 from onnx_autodiff.rules.registry import RULES, Grads, Rule
+from onnx_autodiff.shapes.facts import Shape
 
 
 def load_rules(files: Iterable[str]) -> None:
     """Run each file. As after an import, its rules stay registered."""
-    for file in files:
+    for file in map(str, files):
         if not Path(file).is_file():
             raise FileError(f"cannot read the rules in {file}: it is not a file. Check the path.")
         before = dict(RULES)
         try:
             runpy.run_path(file)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
+            RULES.clear()
+            RULES.update(before)
             raise _fault(file, error) from error
         added = {operator: rule for operator, rule in RULES.items() if rule is not before.get(operator)}
         if not added:
-            raise FileError(f"{file} registers no rule. Decorate one with @ad.gradient_rule.")
+            raise FileError(f'{file} registers no rule. Decorate one with @ad.gradient_rule("Name", domain=...).')
         RULES.update({operator: _blaming(file, rule) for operator, rule in added.items()})
 
 
@@ -37,21 +40,45 @@ def _blaming(file: str, rule: Rule) -> Rule:
     def formula(n: Call, g: Any) -> Tensor | Grads:
         try:
             results = rule.formula(n, g)
-            grads = results if isinstance(results, list | tuple) else [results]
-            if results is None or not all(grad is None or isinstance(grad, Tensor) for grad in grads):
-                raise TypeError(
-                    f"the rule for {n.node.op_type} must return a tensor, or a tuple with one for each input"
-                )
-        except AutodiffError:
-            raise
         except Exception as error:
             raise _fault(file, error) from error
+        if problem := _misfit(rule, n, results):
+            raise FileError(f"{file}: the rule for {n.node.op_type} {problem}. Correct the file.")
         return results
 
     return dataclasses.replace(rule, formula=formula)
 
 
-def _fault(file: str, error: Exception) -> FileError:
+def _misfit(rule: Rule, n: Call, results: object) -> str | None:
+    grads = results if isinstance(results, list | tuple) else [results]
+    if results is None or not all(grad is None or isinstance(grad, Tensor) for grad in grads):
+        return "must return a tensor, or a tuple with one for each input"
+    wrt = range(len(n.node.inputs)) if rule.wrt is None else rule.wrt
+    if any(grad is not None for grad in grads[len(wrt) :]):
+        return f"returns {len(grads)} gradients, but `wrt` has {len(wrt)}"
+    for index, grad in zip(wrt, grads):
+        if not isinstance(grad, Tensor) or not n.wants(index) or (x := n.optional(index)) is None:
+            continue
+        place = f"for the input '{x.value.name}', which"
+        if grad.dtype != x.dtype:
+            return f"returns {grad.dtype.name.lower()} {place} holds {x.dtype.name.lower()}"
+        if not rule.broadcasts and grad.shape is not None and x.shape is not None and _differ(grad.shape, x.shape):
+            return f"returns the shape {_shown(grad.shape)} {place} has {_shown(x.shape)}"
+    return None
+
+
+def _differ(a: Shape, b: Shape) -> bool:
+    return len(a) != len(b) or any(isinstance(p, int) and isinstance(q, int) and p != q for p, q in zip(a, b))
+
+
+def _shown(shape: Shape) -> str:
+    return f"[{', '.join(str(size) if isinstance(size, int) else '?' for size in shape)}]"
+
+
+def _fault(file: str, error: BaseException) -> FileError:
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+    text = str(error)
+    if isinstance(error, SyntaxError) and error.filename == file:
+        lines, text = [error.lineno], error.msg
     place = f"{file}, line {lines[-1]}" if lines else file
-    return FileError(f"{place}: {type(error).__name__}: {error}. Correct the file.")
+    return FileError(f"{place}: {type(error).__name__}: {text.rstrip('.')}. Correct the file.")
