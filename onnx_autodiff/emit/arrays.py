@@ -28,6 +28,8 @@ def scalar(x: Tensor) -> Tensor:
 
 
 def shape_of(x: Tensor, start: int = 0, end: int | None = None) -> Tensor:
+    if x.shape is not None and all(isinstance(size, int) for size in x.shape[start:end]):
+        return constant(np.array(x.shape[start:end], np.int64))  # The builder would fold it too, but slowly.
     return op.Shape(x, start=start or None, end=end)
 
 
@@ -96,7 +98,7 @@ def reshape(x: Tensor, *sizes: Sizes) -> Tensor:
 
 
 def reshape_like(x: Tensor, like: Tensor) -> Tensor:
-    return reshape(x, shape_of(like))
+    return x if same_shape(x, like) else reshape(x, shape_of(like))
 
 
 def flat(x: Tensor) -> Tensor:
@@ -110,6 +112,8 @@ def positions(sizes: Tensor) -> Tensor:
 
 def as_matrix(x: Tensor, axis: int = -1) -> Tensor:
     """The axes before `axis` become the rows, and the others the columns."""
+    if x.rank == 2 and axis in (1, -1):
+        return x
     return reshape(x, count(x, 0, axis), dim(x, -1) if axis == -1 else count(x, axis))
 
 

@@ -118,7 +118,10 @@ class Builder:
 def _known_integers(facts: Facts) -> Array | None:
     if facts.content is None or facts.is_float or facts.numbers is None:
         return None
-    return facts.content.astype(facts.dtype.numpy())
+    try:
+        return facts.content.astype(facts.dtype.numpy())
+    except OverflowError:
+        return None
 
 
 def _hashable(value: Any) -> Hashable:

@@ -7,7 +7,8 @@ from collections.abc import Container
 
 import onnx_ir as ir
 
-from onnx_autodiff.emit.tensor import Tensor, op
+from onnx_autodiff.emit.arrays import widened
+from onnx_autodiff.emit.tensor import Operator, Tensor, op
 from onnx_autodiff.graph.attributes import Attributes
 from onnx_autodiff.shapes.facts import facts_of, set_facts
 from onnx_autodiff.shapes.infer import infer_node
@@ -48,6 +49,16 @@ class Call(Attributes):
         for position, value in enumerate(self.node.outputs[: index + 1]):
             value.name = value.name or f"{self.node.name}/output_{position}"
         return Tensor(self.node.outputs[index])
+
+    def comparable(self) -> tuple[list[Tensor], Tensor]:
+        """The inputs and the output of a node that picks among its inputs, fit to be compared for equality.
+
+        onnxruntime rounds to half precision between some nodes and not others, so there the node is redone in single.
+        """
+        if self.output.dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE):
+            return list(self.inputs), self.output
+        inputs = [widened(x) if x.facts.is_float else x for x in self.inputs]
+        return inputs, Operator(self.node.op_type)(*inputs, **self.node.attributes)
 
     def wants(self, index: builtins.int) -> bool:
         """Whether the gradient of this input is needed. A rule may return None for one that is not."""

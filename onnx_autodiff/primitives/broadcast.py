@@ -27,6 +27,8 @@ def _known_ranks(n: Call) -> Tensor | None:
         return None
     target = [*[1] * (len(g.shape) - len(n.output.shape)), *n.output.shape]
     differing = [axis for axis, size in enumerate(g.shape) if size != target[axis]]
+    if (extra := len(g.shape) - len(n.output.shape)) and g.shape[extra:] == n.output.shape:
+        return op.ReduceSum(g, list(range(extra)), keepdims=0)
     # onnxruntime is several times faster on one run of adjacent axes at a time.
     runs = itertools.groupby(reversed(range(len(target))), key=lambda axis: target[axis] == 1)
     for axes in (sorted(run) for is_summed, run in runs if is_summed):

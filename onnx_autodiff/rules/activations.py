@@ -48,8 +48,15 @@ def celu(n: Call, g: Tensor) -> Tensor:
 
 @gradient_rule("Sigmoid")
 def sigmoid(n: Call, g: Tensor) -> Tensor:
+    """onnxruntime's `y` is off by up to 1e-7, which is all of a small one.
+
+    That is harmless in a gate, and cancels in `log(y)` if the slope shares it. Only a final output needs more care.
+    """
     y = n.output
-    return g * y * (1 - y)
+    if any(reader.op_type != "Identity" or not reader.outputs[0].is_graph_output() for reader in y.value.consumers()):
+        return g * y * (1 - y)
+    tail = op.Exp(-op.Abs(n.inputs[0]))
+    return g * (tail / ((1 + tail) * (1 + tail)))
 
 
 @gradient_rule("Tanh")
@@ -60,7 +67,7 @@ def tanh(n: Call, g: Tensor) -> Tensor:
 
 @gradient_rule("Softplus")
 def softplus(n: Call, g: Tensor) -> Tensor:
-    return g * op.Sigmoid(n.inputs[0])
+    return g * op.Exp(n.inputs[0] - n.output)  # More accurate than onnxruntime's Sigmoid, far below zero.
 
 
 @gradient_rule("Softsign")

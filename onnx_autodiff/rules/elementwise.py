@@ -178,7 +178,8 @@ def where(n: Call, g: Tensor) -> Grads:
 @gradient_rule("Max", "Min", broadcasts=True)
 def extreme(n: Call, g: Tensor) -> Grads:
     """Inputs that tie share the gradient equally."""
-    winners = [op.Equal(x, n.output) for x in n.inputs]
+    candidates, best = n.comparable()
+    winners = [op.Equal(x, best) for x in candidates]
     share = g / functools.reduce(operator.add, (winner.cast(g.dtype) for winner in winners))
     return [n.gate(share, winner) for winner in winners]
 
@@ -187,10 +188,9 @@ def extreme(n: Call, g: Tensor) -> Grads:
 def clip(n: Call, g: Tensor) -> Grads:
     """At a bound the gradient goes to the input. If the bounds cross, the upper one wins."""
     x, low, high = n.inputs[0], n.optional(1), n.optional(2)
-    unchanged = op.Equal(x, n.output)
     if high is None:
-        return n.gate(g, unchanged), n.gate(g, ~unchanged)
+        return (g,) if low is None else (n.gate(g, x >= low), n.gate(g, x < low))
     capped = (x if low is None else op.Max(x, low)) > high
     if low is None:
-        return n.gate(g, unchanged), None, n.gate(g, capped)
+        return n.gate(g, ~capped), None, n.gate(g, capped)
     return n.gate(g, (x >= low) & (x <= high)), n.gate(g, (x < low) & ~capped), n.gate(g, capped)

@@ -53,7 +53,8 @@ def reduce_log_sum_exp(n: Call, g: Tensor) -> Tensor:
 @gradient_rule("ReduceMax", "ReduceMin", wrt=[0])
 def reduce_extreme(n: Call, g: Tensor) -> Tensor:
     """Elements that tie share the gradient equally."""
-    winners = op.Equal(n.inputs[0], _kept(n, n.output)).cast(g.dtype)
+    (x, *_), best = n.comparable()
+    winners = op.Equal(x, _kept(n, best)).cast(g.dtype)
     return _kept(n, g) / _sum(n, winners) * winners
 
 

@@ -78,7 +78,7 @@ def max_roi_pool(n: Call, g: Tensor) -> Tensor:
         return [], [(planes * height + row) * width + op.GatherElements(column, row, axis=1), best]
 
     _, (where, best) = loop(dim(rois, 0), [], winners)
-    is_read = op.Equal(reshape_like(best, n.output), widened(n.output))  # An empty bin gives a constant.
+    is_read = reshape_like(best, n.output) > -math.inf  # An empty bin gives 0.
     return add_at_positions(n.gate(g, is_read), where, shape_of(x))
 
 

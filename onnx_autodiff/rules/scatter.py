@@ -31,7 +31,7 @@ from onnx_autodiff.rules.registry import Grads, gradient_rule
 def scatter_elements(n: Call, g: Tensor) -> Grads:
     (data, indices, updates), axis = n.inputs, n.int("axis")
     if n.string("reduction") != "none":
-        return _reduced(n, g, data, indices, updates, n.output, axis)
+        return _reduced(n, g, data, indices, updates, axis)
     survives = _is_last(shape_of(data), indices, axis)
     d_data = op.ScatterElements(g, indices, zeros_like(updates), axis=axis)
     return d_data, n.gate(op.GatherElements(g, indices, axis=axis), survives)
@@ -48,9 +48,9 @@ def scatter_nd(n: Call, g: Tensor) -> Grads:
         survives = reshape(_is_last(product(indexed), flat(rows), 0), shape_of(rows), ones_vector(shape_of(rest)))
         d_updates = n.gate(op.GatherND(g, indices), survives)
         return op.ScatterND(g, indices, zeros_like(updates)), reshape_like(d_updates, updates)
-    g, table, y = (reshape(t, product(indexed), product(rest)) for t in (g, data, n.output))
+    g, table = (reshape(t, product(indexed), product(rest)) for t in (g, data))
     written = reshape(updates, count(rows), product(rest))
-    d_data, d_updates = _reduced(n, g, table, expand(reshape(rows, count(rows), 1), written), written, y, 0)
+    d_data, d_updates = _reduced(n, g, table, expand(reshape(rows, count(rows), 1), written), written, 0)
     return reshape_like(d_data, data), reshape_like(d_updates, updates)
 
 
@@ -78,9 +78,7 @@ def _is_last(sizes: Tensor, indices: Tensor, axis: int) -> Tensor:
     return op.Equal(op.GatherElements(writers, indices, axis=axis), order)
 
 
-def _reduced(
-    n: Call, g: Tensor, data: Tensor, indices: Tensor, updates: Tensor, y: Tensor, axis: int
-) -> tuple[Tensor, Tensor]:
+def _reduced(n: Call, g: Tensor, data: Tensor, indices: Tensor, updates: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     def read(t: Tensor) -> Tensor:
         return op.GatherElements(t, indices, axis=axis)
 
@@ -99,6 +97,9 @@ def _reduced(
         return combine(g, updates, "mul"), others * op.Where(
             other_zeros < 0.5, 1, op.Where(other_zeros < 1.5, other_zero, 0)
         )
-    kept, won = op.Equal(data, y), op.Equal(updates, read(y))
+    # Redone, not read from the output, for the reason that `Call.comparable` gives.
+    old, new = widened(data), widened(updates)
+    best = op.ScatterElements(old, indices, new, axis=axis, reduction=n.string("reduction"))
+    kept, won = op.Equal(old, best), op.Equal(new, read(best))
     share = g / combine(kept.cast(g.dtype), won.cast(g.dtype))
     return n.gate(share, kept), n.gate(read(share), won)

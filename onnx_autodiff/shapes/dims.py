@@ -152,6 +152,6 @@ def _sum(terms: Iterable[tuple[Monomial, int]]) -> Dim:
     kept = {monomial: factor for monomial, factor in totals.items() if factor}
     if kept.keys() <= {()}:
         return kept.get((), 0)
-    if len(kept) > _MAX_TERMS or max(map(len, kept)) > _MAX_TERMS:
+    if len(kept) > _MAX_TERMS or max(map(len, kept)) > _MAX_TERMS or max(map(abs, kept.values())) >> 64:
         return fresh() if all(factor > 0 for factor in kept.values()) else fresh() - fresh()
     return Symbolic(frozenset(kept.items()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -64,9 +65,7 @@ class Facts:
         if self.content is not None:
             return list(self.content.flat)
         shape = self.static_shape
-        return (
-            [None] * size if shape is not None and (size := int(np.prod(shape, dtype=float))) <= MAX_CONTENT else None
-        )
+        return [None] * size if shape is not None and (size := math.prod(shape)) <= MAX_CONTENT else None
 
     @property
     def numbers(self) -> list[Any] | None:
@@ -93,18 +92,19 @@ class Facts:
 
 
 def facts_of(value: ir.Value) -> Facts:
-    facts: Facts = value.meta[_KEY]
+    facts: Facts = value.meta.data[_KEY]
     return facts
 
 
 def set_facts(value: ir.Value, facts: Facts) -> None:
-    value.meta[_KEY] = facts
+    value.meta.data[_KEY] = facts
 
 
 def holding(dtype: ir.DataType, content: Any) -> Facts:
-    """A tensor with this content, which is forgotten if it is large."""
+    """A tensor with this content, which is forgotten if it is large or overflows."""
     array = np.asarray(content, dtype=object)
-    return Facts(dtype, array.shape, array if array.size <= MAX_CONTENT else None)
+    is_small = array.size <= MAX_CONTENT and all(not isinstance(x, int) or x >> 63 in (0, -1) for x in array.flat)
+    return Facts(dtype, array.shape, array if is_small else None)
 
 
 def of_tensor(tensor: ir.TensorProtocol) -> Facts:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.errors import Unsupported
 from onnx_autodiff.graph.attributes import Attributes
+from onnx_autodiff.graph.limits import MAX_RANK
 from onnx_autodiff.graph.scopes import name_of, operator_name
 from onnx_autodiff.shapes.dims import Dim, fresh
 from onnx_autodiff.shapes.facts import Facts, facts_of, of_tensor, of_type, seen_from_outside, set_facts, unknowns_of
@@ -73,7 +74,7 @@ def infer_node(node: ir.Node, model: ir.Model) -> None:
     rule = _call if node.op_identifier() in model.functions else SHAPE_RULES.get(operator_name(node))
     try:
         known = rule(site) if rule else None
-    except (IndexError, ValueError, ZeroDivisionError, Unsupported):
+    except (IndexError, TypeError, ValueError, ArithmeticError, Unsupported):
         known = None  # This node fails for these inputs, which is harmless in a branch that they never take.
     results = [known] if isinstance(known, Facts) else list(known or ())
     if len(results) < len(node.outputs):
@@ -89,6 +90,8 @@ def mark_variable(value: ir.Value) -> None:
 
 
 def _record(value: ir.Value, facts: Facts) -> None:
+    if facts.shape and (len(facts.shape) > MAX_RANK or any(isinstance(d, int) and d >> 63 for d in facts.shape)):
+        facts = Facts(facts.dtype, kind=facts.kind)  # No run has such a shape, and sizes built on it grow without end.
     set_facts(value, facts.without_content() if facts.content is not None and _VARIABLE in value.meta else facts)
 
 

@@ -27,6 +27,10 @@ def source(case, shapes="static", fed_settings=False):
     return declare_outputs(case.model(shapes, fed_settings), forward(case), with_ranks=shapes != "unknown")
 
 
+def seeds_for(case):
+    return {f"{name}_grad": random(*y.shape, dtype=y.dtype) for name, y in forward(case).items() if y.dtype.kind == "f"}
+
+
 def gradients(case, shapes="static", fed_settings=False):
     model = source(case, shapes, fed_settings)
     seeds = {name: random(*y.shape, dtype=y.dtype) for name, y in forward(case).items() if y.dtype.kind == "f"}

@@ -13,6 +13,13 @@ def test_gradient_at_an_edge(edge):
         np.testing.assert_allclose(results[f"{name}_grad"], expected, rtol=1e-6, atol=1e-6, strict=True, err_msg=name)
 
 
+@pytest.mark.parametrize("operator", ["Sigmoid", "Softplus"])
+def test_slopes_far_below_zero_keep_their_digits(operator):
+    x = np.float32([-14, -16, -20, -40])
+    derived = ad.grad(parse(f"f (float[4] x) => (float[4] y) {{ y = {operator}(x) }}"))
+    np.testing.assert_allclose(run(derived, x=x, y_grad=np.ones_like(x))["x_grad"], np.exp(x), rtol=1e-4)
+
+
 def test_zero_vector_stays_zero_under_lp_normalization():
     model = parse("f (float[2] x) => (float[2] y) { y = LpNormalization(x) }")
     assert run(ad.grad(model), x=np.zeros(2, "f"), y_grad=np.ones(2, "f"))["x_grad"].tolist() == [0, 0]

@@ -72,14 +72,14 @@ def _bias(n: Call, steps: Tensor, slots: Tensor, dtype: ir.DataType) -> Tensor |
         conditions.append(keys <= queries + right)
     if (left := n.int("left_window_size", -1)) >= 0:
         conditions.append(keys >= queries - left)
-    zero = constant(0, dtype)
+    zero, masked = constant(0, dtype), _masked_level(n, dtype)
     if mask is not None:
-        mask = op.Where(mask, zero, -math.inf) if mask.dtype == ir.DataType.BOOL else mask.cast(dtype)
+        mask = op.Where(mask, zero, masked) if mask.dtype == ir.DataType.BOOL else mask.cast(dtype)
         if (missing := slots - dim(mask, -1)).numbers != [0]:
-            mask = op.Pad(mask, vector(0, missing), -math.inf, [-1])
+            mask = op.Pad(mask, vector(0, missing), masked, [-1])
     if not conditions:
         return mask
-    return op.Where(functools.reduce(operator.and_, conditions), zero if mask is None else mask, -math.inf)
+    return op.Where(functools.reduce(operator.and_, conditions), zero if mask is None else mask, masked)
 
 
 def _masked_level(n: Call, dtype: ir.DataType) -> float:

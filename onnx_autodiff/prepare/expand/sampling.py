@@ -62,7 +62,7 @@ def grid_sample(n: Call) -> Tensor:
         extent = size.cast(unit.dtype)
         at = unit / 2 * (extent - 1) if n.int("align_corners") else (unit * extent - 1) / 2
         axes.append((_grid_taps(n, at, size), size))
-    terms = _weighted_pixels(x, dim(x, 0), op.Unsqueeze(arange(dim(x, 0)), [1, 2]), axes)
+    terms = _weighted_pixels(x, 1, op.Unsqueeze(arange(dim(x, 0)), [1, 2]), axes)
     y = transpose(op.ReduceSum(terms, [2], keepdims=0), [0, 2, 1])
     return reshape(y, shape_of(x, 0, 2), shape_of(grid, 1, -1)).cast(x.dtype)
 
@@ -91,7 +91,7 @@ def deformable_conv(n: Call) -> Tensor:
         regular = op.Unsqueeze(_coordinates(kernel, axis) * dilation, [1]) + (_coordinates(counts, axis) * stride - pad)
         at = op.Gather(shifts, axis, axis=2) + regular.cast(shifts.dtype)
         axes.append((_linear(at).zero_outside(dim(x, 2 + axis)), dim(x, 2 + axis)))
-    terms = _weighted_pixels(x, images, op.Unsqueeze(arange(images), [1, 2, 3]), axes)
+    terms = _weighted_pixels(x, n.int("offset_group"), op.Unsqueeze(arange(images), [1, 2, 3]), axes)
     patches = op.ReduceSum(terms, [3], keepdims=0).cast(x.dtype)
     if mask is not None:
         patches = patches * reshape(mask, images, taps, windows, 1)
@@ -127,7 +127,7 @@ def roi_align(n: Call) -> Tensor:
         indices, weights = _linear(op.Min(op.Max(at, 0), (size - 1).cast(at.dtype))).clamped(size)
         axes.append((Taps(indices, weights * op.Unsqueeze(is_inside.cast(at.dtype), [-1])), size))
         counts.append((steps < samples).cast(at.dtype) / samples.cast(at.dtype))
-    terms = _weighted_pixels(x, dim(x, 0), op.Unsqueeze(examples, [1, 2, 3, 4, 5]), axes)
+    terms = _weighted_pixels(x, 1, op.Unsqueeze(examples, [1, 2, 3, 4, 5]), axes)
     if n.string("mode") == "max":  # Of the weighted corners, not of their sum: so says the standard's reference.
         pooled = op.ReduceMax(terms, [3, 4, 5], keepdims=0)
     else:
@@ -160,9 +160,9 @@ def _split(at: Tensor) -> tuple[Tensor, Tensor]:
     return whole.cast(_INT64), at - whole
 
 
-def _weighted_pixels(x: Tensor, images: Tensor, chosen: Tensor, axes: Sequence[tuple[Taps, Tensor]]) -> Tensor:
-    """As (point..., tap, channel). `x` is seen as this many images, and `chosen` picks one for each point."""
-    channels, pixels = count(x, 0, 2) // op.Max(images, 1), count(x, 2)
+def _weighted_pixels(x: Tensor, groups: int, chosen: Tensor, axes: Sequence[tuple[Taps, Tensor]]) -> Tensor:
+    """As (point..., tap, channel). Each group of channels is an image, and `chosen` picks one for each point."""
+    images, channels, pixels = dim(x, 0) * groups, dim(x, 1) // groups, count(x, 2)
     table = reshape(transpose(reshape(widened(x), images, channels, pixels), [0, 2, 1]), images * pixels, channels)
     rows, weights = chosen, None
     for taps, size in axes:

@@ -26,7 +26,7 @@ CASES = [
     Case("y = RMSNormalization(x, scale)", opset=23, x=(2, 3, 5), scale=(5,)),
     Case("y = RMSNormalization<axis = 1, epsilon = 0.1>(x, scale)", opset=23, x=(2, 3, 4), scale=(3, 4)),
     *(Case(f"y = LpNormalization<p = {p}, axis = {axis}>(x)", x=(2, 3, 4)) for p, axis in ((1, 1), (2, -1))),
-    Case("y = MeanVarianceNormalization(x)", x=(2, 3, 2, 2)),
+    Case("y = MeanVarianceNormalization<axes = [0, 2, 3]>(x)", x=(2, 3, 2, 2)),
     Case("y = MeanVarianceNormalization<axes = [1]>(x)", x=(2, 5)),
     Case("y = LRN<size = 3, alpha = 0.7, beta = 0.6, bias = 1.5>(x)", x=(2, 5, 2, 3)),
     Case("y = Dropout(x, ratio, training)", x=(2, 3), ratio=0.5, training=False),
