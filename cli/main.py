@@ -54,6 +54,8 @@ def run(arguments: Sequence[str]) -> int:
         return _fail(arguments, error, "interrupted.", INTERRUPTED)
     except AutodiffError as error:
         return _fail(arguments, error, str(error), error.exit_code)
+    except MemoryError as error:
+        return _fail(arguments, error, "out of memory. Use smaller inputs, or fewer values in --wrt.", BAD_USAGE)
     except Exception as error:
         message = f"this is a bug in onnx-autodiff ({type(error).__name__}: {error}). Please report it, with --debug."
         return _fail(arguments, error, message, BUG)

@@ -13,7 +13,7 @@ from onnx_autodiff.graph.scopes import all_graphs, subgraphs
 
 MAX_RANK = 64  # That of numpy.
 MAX_DEPTH = 48  # Subgraphs and function calls inside one another.
-MAX_LOOP_DEPTH = 6  # Each loop differentiates its body twice, so the work doubles with every level.
+MAX_LOOP_DEPTH = 10  # A loop's shapes take several passes over its body, so the work multiplies with each level.
 MAX_EXPANDED_NODES, EXPANSION_PER_ITEM = 20_000, 100
 MAX_SPARSE_ELEMENTS, SPARSE_ELEMENTS_PER_BYTE = 1 << 22, 1000
 

@@ -17,7 +17,7 @@ from onnx_autodiff.errors import FileError, UsageError
 from onnx_autodiff.graph import state
 from onnx_autodiff.graph.edit import copy_model
 from onnx_autodiff.graph.proto import from_proto
-from onnx_autodiff.graph.tensors import map_tensors, relocated
+from onnx_autodiff.graph.tensors import all_tensors, map_tensors, relocated
 from onnx_autodiff.graph.validate import validate
 
 PathLike = str | os.PathLike[str]
@@ -56,7 +56,7 @@ def working_copy(model: ModelLike) -> ir.Model:
         copy.CopyFrom(model)
         with _quiet():
             converted = from_proto(copy)
-        if any(entry.key == "location" for tensor in copy.graph.initializer for entry in tensor.external_data):
+        if any(isinstance(tensor, ir.ExternalTensor) for tensor in all_tensors(converted)):
             raise UsageError("this ModelProto was loaded without its external data. Pass the model's path instead.")
         return _accept(converted, None)
     if isinstance(model, str | os.PathLike):
@@ -93,6 +93,8 @@ def _what_it_is(path: Path, error: Exception | None) -> str:
         return "it is an HTML page. Download the raw file, not the page that shows it."
     if head[4:8] == b"ORTM":
         return "it is in onnxruntime's .ort format. Use the .onnx file that it was made from."
+    if isinstance(error, RecursionError) or "MaxDepth" in str(error):
+        return "its subgraphs nest deeper than protobuf allows, which is 31. Flatten some of them."
     if head.startswith((b"PK\x03\x04", b"\x80\x02")):
         return "it is a zip archive or a PyTorch checkpoint. Unpack it, or export it with torch.onnx.export."
     if error is None or isinstance(error, message.DecodeError):

@@ -12,10 +12,13 @@ _GENERATORS = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "
 
 def is_random(node: ir.Node, model: ir.Model) -> bool:
     """Whether `node` may draw, itself or through a subgraph or a function."""
-    for inner in walk([node]):
-        callee = model.functions.get(inner.op_identifier())
-        if draws(inner) or (callee is not None and any(is_random(called, model) for called in callee)):
+    pending, seen = list(walk([node])), set()
+    while pending:
+        if draws(inner := pending.pop()):
             return True
+        if (key := inner.op_identifier()) in model.functions and key not in seen:
+            seen.add(key)
+            pending += walk(model.functions[key])
     return False
 
 

@@ -14,6 +14,25 @@ NEWEST_OPSET = 28  # The last one that onnxruntime loads, and that the rules wer
 
 PRIVATE_DOMAIN = "onnx_autodiff"
 
+# The schemas give the words that an attribute may hold only in prose.
+_DIRECTIONS = "forward reverse bidirectional"
+CHOICES = {
+    key: words.split()
+    for key, words in {
+        ("GRU", "direction"): _DIRECTIONS,
+        ("LSTM", "direction"): _DIRECTIONS,
+        ("RNN", "direction"): _DIRECTIONS,
+        ("GridSample", "mode"): "linear nearest cubic bilinear bicubic",
+        ("GridSample", "padding_mode"): "zeros border reflection",
+        ("Pad", "mode"): "constant reflect edge wrap",
+        ("Resize", "mode"): "nearest linear cubic",
+        ("Resize", "nearest_mode"): "round_prefer_floor round_prefer_ceil floor ceil",
+        ("Resize", "keep_aspect_ratio_policy"): "stretch not_larger not_smaller",
+        ("ScatterElements", "reduction"): "none add mul max min",
+        ("ScatterND", "reduction"): "none add mul max min",
+    }.items()
+}
+
 
 def schema_of(node: ir.Node, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:
     return schema_for(node.op_type, opsets.get(node.domain, 1), node.domain)

@@ -37,10 +37,19 @@ def screen(model: onnx.ModelProto) -> None:
                 pending += part
             elif message.HasField(name):
                 pending.append(part)
-        if isinstance(message, onnx.TensorProto) and (fault := _tensor_fault(message)):
-            raise damaged(f"tensor '{message.name}' {fault}")
-        if isinstance(message, onnx.AttributeProto) and not message.type:
-            raise damaged(f"attribute '{message.name}' has no type")
+        if fault := _fault(message):
+            raise damaged(fault)
+
+
+def _fault(message: Message) -> str | None:
+    if isinstance(message, onnx.TensorProto) and (fault := _tensor_fault(message)):
+        return f"tensor '{message.name}' {fault}"
+    if isinstance(message, onnx.AttributeProto):
+        lacks_tensor = message.type == message.TENSOR and not (message.ref_attr_name or message.HasField("t"))
+        return f"attribute '{message.name}' has no value" if lacks_tensor or not message.type else None
+    if isinstance(message, onnx.OperatorSetIdProto) and not 0 <= message.version < 1 << 31:
+        return f"there is no opset {message.version}"
+    return None
 
 
 @functools.cache

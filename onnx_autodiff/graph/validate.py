@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.errors import FileError
 from onnx_autodiff.graph.limits import check_extent
-from onnx_autodiff.graph.schemas import NEWEST_OPSET, OLDEST_OPSET, attribute_types, schema_of
+from onnx_autodiff.graph.schemas import CHOICES, NEWEST_OPSET, OLDEST_OPSET, attribute_types, schema_for, schema_of
 from onnx_autodiff.graph.scopes import all_graphs, captures, defined_in, operator_name, reads, roots, subgraphs, walk
 from onnx_autodiff.graph.screen import ELEMENT_TYPES, damaged
 
@@ -63,7 +63,8 @@ def _check_opset(version: int | None) -> None:
 def _check_node(node: ir.Node, opsets: Mapping[str, int], callee: ir.Function | None) -> None:
     if node.domain not in opsets and node.domain in ("", "ai.onnx.ml"):
         raise damaged(f"the model uses {operator_name(node)} but imports no opset for it")
-    schema = schema_of(node, opsets)
+    # onnxruntime had some operators, such as LayerNormalization, before the standard did.
+    schema = schema_of(node, opsets) or schema_for(node.op_type, NEWEST_OPSET, node.domain)
     if callee is not None:
         fits = len(node.inputs) <= len(callee.inputs) and len(node.outputs) <= len(callee.outputs)
         fault = None if fits else "has more inputs or outputs than its function"
@@ -92,6 +93,9 @@ def _fault(node: ir.Node, schema: onnx.defs.OpSchema) -> str | None:
             return f"has attribute {name} as {attribute.type.name}, not {expected.name}"
         if name in _TYPE_ATTRIBUTES and attribute and attribute.value not in (None, *ELEMENT_TYPES):
             return f"asks for the unknown element type {attribute.value}"
+        choices = CHOICES.get((node.op_type, name))
+        if choices and attribute and attribute.value not in (None, *choices):
+            return f"has {name} {attribute.value!r}, which is none of {', '.join(choices)}"
     if node.op_type == "Constant" and len(attribute_types(schema).keys() & node.attributes.keys()) != 1:
         return "needs exactly one value"
     return None

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.errors import UsageError
 from onnx_autodiff.graph.names import ORIGIN
-from onnx_autodiff.graph.scopes import all_graphs, defined_in, name_of
+from onnx_autodiff.graph.scopes import all_graphs, defined_in, name_of, operator_name
 from onnx_autodiff.prepare.weights import final_uses, stored_floats
 from onnx_autodiff.shapes.facts import facts_of
 
@@ -29,14 +29,14 @@ class Catalogue:
         self.stored = stored_floats(model)
         self.weights = [value for value, reason in self.stored.items() if reason is None]
         self.inputs = _floats(value for value in model.graph.inputs if not value.is_initializer())
-        self.outputs = _floats(dict.fromkeys(model.graph.outputs))
+        self.outputs = _floats(dict.fromkeys(map(_unzipped, model.graph.outputs)))
         self._values = [value for graph in all_graphs(model) for value in defined_in(graph)]
         self._by_name = {name_of(value): value for value in reversed(self._values)}
 
     def select(self, selector: str, option: str, preferred: Sequence[ir.Value] = ()) -> list[ir.Value]:
         """A pattern that matches any of the `preferred` values takes only those."""
         if selector in self._by_name:
-            return [self._by_name[selector]]
+            return [_unzipped(self._by_name[selector])]
         if selector in (WEIGHTS, INPUTS):
             pools, pattern = [self.weights if selector == WEIGHTS else self.inputs], re.compile("")
         else:
@@ -74,6 +74,12 @@ class Catalogue:
         near = list(dict.fromkeys([*holding[:3], *difflib.get_close_matches(selector, set(names) - {selector})]))[:3]
         guess = f"Did you mean {' or '.join(repr(name) for name in near)}? " if near else ""
         return f"{guess}`onnx-autodiff inspect` lists what can be selected."
+
+
+def _unzipped(value: ir.Value) -> ir.Value:
+    """The maps that ZipMap makes stand for the tensor of probabilities in them."""
+    node = value.producer()
+    return node.inputs[0] or value if node and operator_name(node) == "ai.onnx.ml.ZipMap" else value
 
 
 def _floats(values: Iterable[ir.Value]) -> list[ir.Value]:

@@ -38,6 +38,9 @@ _FIXED_INPUTS: dict[str, tuple[NotAWeight, tuple[int, ...]]] = {
     "com.microsoft.DynamicQuantizeMatMul": (NotAWeight.SCALE, (2,)),
     "com.microsoft.MatMulIntegerToFloat": (NotAWeight.SCALE, (2, 3)),
     "com.microsoft.MatMulNBits": (NotAWeight.SCALE, (2, 3)),
+    "com.microsoft.MatMulBnb4": (NotAWeight.SCALE, (2,)),
+    "com.microsoft.QAttention": (NotAWeight.SCALE, (3, 4)),
+    "com.microsoft.DynamicQuantizeLSTM": (NotAWeight.SCALE, (8, 10)),
     "com.microsoft.GatherBlockQuantized": (NotAWeight.SCALE, (2,)),
 }
 _RELABELLING = {"Identity", "Cast", "Reshape"}

@@ -16,20 +16,25 @@ BASE_ELEMENTS, ELEMENTS_PER_BYTE = 1 << 23, 2000
 STEP_ELEMENTS = 64  # The record of one run of a node takes as much memory as this many numbers.
 
 _NODE_BYTES = 16
+_DERIVED_FACTOR = 8
 _SECONDS, _ELEMENTS_PER_SECOND = 10, 2_000_000
 
 
 @dataclass(frozen=True)
 class Budget:
-    """For one run of the source."""
+    """For one run of a model."""
 
     elements: int
+    model: str = "source"
 
     @classmethod
     def of(cls, model: ir.Model, given: Iterable[Datum]) -> Budget:
         size = sum(tensor.nbytes for tensor in all_tensors(model)) + _NODE_BYTES * len(all_nodes(model))
         size += sum(array.nbytes for datum in given for array in tensors_in(datum))
         return cls(BASE_ELEMENTS + ELEMENTS_PER_BYTE * size)
+
+    def for_derived(self) -> Budget:
+        return Budget(_DERIVED_FACTOR * self.elements, "derived model")
 
     @property
     def bytes(self) -> int:
@@ -46,6 +51,6 @@ class Budget:
     def exceeded(self, *, in_time: bool = False) -> UsageError:
         amount = f"{self.seconds:.0f} seconds" if in_time else f"{self.elements:,} numbers"
         return UsageError(
-            f"one run of the source takes more than {amount}, which is the limit for a model of its size. "
+            f"one run of the {self.model} takes more than {amount}, which is the limit for a model of its size. "
             "Give real inputs with --data: the limit grows with them."
         )

@@ -42,7 +42,7 @@ def _read_path(path: Path, graph: ir.Graph) -> dict[str, Datum]:
             return dict(archive)
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror or error}. Check the path.") from error
-    except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error, DecodeError) as error:
+    except (ValueError, TypeError, MemoryError, EOFError, zipfile.BadZipFile, zlib.error, DecodeError) as error:
         raise FileError(f"cannot read {path}: {str(error).rstrip('.')}. Save plain arrays with numpy.savez.") from error
 
 

@@ -122,8 +122,9 @@ class Examination:
         trial = Trial(contract, self._interpreter, feeds, self._rng)
         self._graphs_run |= trial.record.graphs_run
         self._progress(f"{label}: running the derived model")
+        budget = self._interpreter.budget.for_derived()
         try:
-            derived = {setting: self._derived.run(trial.feeds_for(contract), setting) for setting in source}
+            derived = {setting: self._derived.run(trial.feeds_for(contract), setting, budget) for setting in source}
         except RunError as error:
             self._note(RUNS, Status.FAIL, [str(error)])
             return

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnx_autodiff.errors import FileError
 from onnx_autodiff.graph import state
 from onnx_autodiff.graph.edit import copy_model
 from onnx_autodiff.graph.load import ModelLike
@@ -32,7 +33,11 @@ def stage(model: ir.Model, path: Path, seed: int, original: ModelLike | None = N
         pin_draws(model, seed)
     elif isinstance(original, str | os.PathLike) and _is_plain_file(Path(original)):
         return Path(original)
-    save(model, path)
+    try:
+        save(model, path)
+    except FileError as error:
+        reason = getattr(error.__cause__, "strerror", error)
+        raise FileError(f"cannot write a scratch copy to {path}: {reason}. Set TMPDIR to a larger place.") from error
     return path
 
 

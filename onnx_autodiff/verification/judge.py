@@ -179,8 +179,10 @@ class Judge:
         return self._tolerance.rtol * claim.norm + self._floor(claim)
 
     def _floor(self, claim: Claim) -> float:
-        atol = self._tolerance.atol
-        return self._tolerance.floor * self._scale if atol is None else atol * math.sqrt(claim.first.size or 1)
+        tolerance, spread = self._tolerance, math.sqrt(claim.first.size or 1)
+        if tolerance.atol is not None:
+            return tolerance.atol * spread
+        return max(tolerance.floor * self._scale, tolerance.underflow * spread)
 
     def _leverage(self, claim: Claim) -> float:
         """How much of the objective passes through this value, whose rounding therefore counts too."""

@@ -126,9 +126,11 @@ class ModelFile:
     path: Path
     runtime: Runtime
 
-    def run(self, feeds: dict[str, Datum], setting: Setting) -> dict[str, Datum]:
+    def run(self, feeds: dict[str, Datum], setting: Setting, budget: Budget | None = None) -> dict[str, Datum]:
         """In a fresh session, so that random nodes start from their seeds."""
         try:
+            if budget is not None and setting == PLAIN:
+                return BoundedSession(self.path, self.runtime, budget).run(feeds)
             return Session(self.path, self.runtime, setting).run(feeds)
         except RunError as error:
             raise RunError(f"{error} ({setting})") from error

@@ -17,6 +17,7 @@ class Tolerance:
     rtol: float  # Of a gradient's own norm.
     floor: float  # Of the largest gradient's norm: what rounding leaves in a gradient that is nearly zero.
     rounding: float  # The relative error that the model's own forward pass gathers.
+    underflow: float  # Below this, an element has lost its digits.
     resolution: float = 1e-12  # The smallest relative change of the outputs that the reference measures well.
     atol: float | None = None  # For each element, in place of the floor.
 
@@ -29,10 +30,10 @@ class Tolerance:
 
 # The coarsest type comes first, and decides.
 _BY_TYPE = {
-    ir.DataType.BFLOAT16: Tolerance(rtol=1e-1, floor=2e-3, rounding=8e-3),
-    ir.DataType.FLOAT16: Tolerance(rtol=2e-2, floor=2e-4, rounding=1e-3),
-    ir.DataType.FLOAT: Tolerance(rtol=1e-3, floor=1e-7, rounding=1e-6),
-    ir.DataType.DOUBLE: Tolerance(rtol=1e-5, floor=1e-8, rounding=1e-14),
+    ir.DataType.BFLOAT16: Tolerance(rtol=1e-1, floor=2e-3, rounding=8e-3, underflow=1e-36),
+    ir.DataType.FLOAT16: Tolerance(rtol=2e-2, floor=2e-4, rounding=1e-3, underflow=6e-8),
+    ir.DataType.FLOAT: Tolerance(rtol=1e-3, floor=1e-7, rounding=1e-6, underflow=1e-36),
+    ir.DataType.DOUBLE: Tolerance(rtol=1e-5, floor=1e-8, rounding=1e-14, underflow=1e-150),
 }
 
 

@@ -52,7 +52,7 @@ def assert_refuses(folder, message, *arguments, code=2, how=command):
     outcome = how(*arguments)
     assert (outcome.code, outcome.out) == (code, ""), outcome.err
     _, error = outcome.err.split("error: ", 1)  # `verify` reports its progress first.
-    assert message in error
+    assert message in error, error
     assert all(line.startswith("  - ") for line in error.splitlines()[1:])
     assert contents(folder) == before
     return error

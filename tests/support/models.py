@@ -66,3 +66,30 @@ def input_names(model):
 
 def output_names(model):
     return [value.name for value in as_proto(model).graph.output]
+
+
+def linear(**options):
+    """`y = tanh(x w + b)`. `w` is large enough to go to an external file."""
+    text = "g (float[n, 16] x) => (float[n, 32] y) { p = MatMul(x, w)  z = Add(p, b)  y = Tanh(z) }"
+    return parse(text, w=random(16, 32) / 4, b=random(32), **options)
+
+
+def linear_gradients(x, y_grad):
+    w, b = random(16, 32) / 4, random(32)
+    z_grad = y_grad * (1 - np.tanh(x @ w + b) ** 2)
+    return {"w_grad": x.T @ z_grad, "b_grad": z_grad.sum(0), "x_grad": z_grad @ w.T, "z_grad": z_grad}
+
+
+def assert_is_gradient_of_linear(derived, expected=("w_grad", "b_grad"), **feeds):
+    x, y_grad = random(3, 16), random(3, 32)
+    results = run(derived, x=x, y_grad=y_grad, **feeds)
+    assert set(results) == {"y", *expected}
+    for name in expected:
+        np.testing.assert_allclose(results[name], linear_gradients(x, y_grad)[name], rtol=1e-4, atol=1e-5, err_msg=name)
+
+
+def write(model, path, data=None):
+    """`data` names the external file for the weights."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    onnx.save(model, path, save_as_external_data=data is not None, location=data, convert_attribute=True)
+    return path

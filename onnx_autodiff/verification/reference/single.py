@@ -77,7 +77,9 @@ def _anonymous(node: ir.Node, inputs: Sequence[Datum]) -> onnx.NodeProto:
         [f"y{index}" if value.name else "" for index, value in enumerate(node.outputs)],
         domain=node.domain,
     )
-    proto.attribute.extend(map(ir.serde.serialize_attribute, node.attributes.values()))
+    # Inputs of rank 4 have their heads apart already, but Attention's function body would go by these attributes.
+    ignored = ("q_num_heads", "kv_num_heads") if node.op_type == "Attention" and inputs[0].ndim == 4 else ()
+    proto.attribute.extend(ir.serde.serialize_attribute(a) for a in node.attributes.values() if a.name not in ignored)
     return proto
 
 
