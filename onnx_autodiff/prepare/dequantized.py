@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Tensor, op
 from onnx_autodiff.graph.scopes import operator_name
 from onnx_autodiff.graph.tensors import stored_tensor
+from onnx_autodiff.prepare.expand.fused_attention import attend_to_levels
 from onnx_autodiff.prepare.expand.registry import expansion, traced_facts
 from onnx_autodiff.shapes.facts import Facts
 from onnx_autodiff.shapes.infer import SHAPE_RULES, Site
@@ -33,12 +34,15 @@ class Operands:
         assert x is not None
         return self._twins[x.value] if x.value in self._twins else x.cast(FLOAT)
 
-    def centred(self, index: int, zero: int, axis: int = -1) -> Tensor:
-        """An input less its zero point."""
+    def levels(self, index: int) -> Tensor:
+        """An input that may be a weight, of which onnxruntime would fold a Cast into a resident float copy."""
         x = self._n.optional(index)
         assert x is not None
-        # onnxruntime would fold a Cast of a weight into a resident float copy.
-        levels = self[index] if stored_tensor(x.value) is None else op.DequantizeLinear(x, 1.0)
+        return self[index] if stored_tensor(x.value) is None else op.DequantizeLinear(x, 1.0)
+
+    def centred(self, index: int, zero: int, axis: int = -1) -> Tensor:
+        """An input less its zero point."""
+        levels = self.levels(index)
         return levels if self._n.optional(zero) is None else levels - self.spread(zero, axis, levels)
 
     def real(self, index: int, axis: int = -1) -> Tensor:
@@ -60,7 +64,7 @@ class Operands:
         return reshape(parameter, count(parameter), ones_vector(trailing))
 
 
-Formula = Callable[[Call, Operands], Tensor]
+Formula = Callable[[Call, Operands], Tensor | Sequence[Tensor | None]]
 
 
 @dataclass(frozen=True)
@@ -84,11 +88,13 @@ def _real_form(*operators: str, scale: int | None = None) -> Callable[[Formula],
     return register
 
 
-def _result_facts(n: Site) -> Facts | None:
+def _result_facts(n: Site) -> Facts | list[Facts] | None:
     if n.schema is not None:
         return None
     form = REAL_FORMS[operator_name(n.node)]
-    (real,) = traced_facts(n, lambda call: form.formula(call, Operands(call)))
+    real, *others = traced_facts(n, lambda call: form.formula(call, Operands(call)))
+    if others:
+        return [real, *others]
     if form.scale is None or n.optional(form.scale) is None:
         return real.shaped(real.shape, n.inputs[1].dtype if n.node.op_type == "DequantizeLinear" else FLOAT)
     levels = n.optional(form.scale + 1) or n.inputs[0]
@@ -151,6 +157,21 @@ def _dynamic_matmul(n: Call, x: Operands) -> Tensor:
 def _matmul_to_float(n: Call, x: Operands) -> Tensor:
     product = (x.centred(0, 4) @ x.centred(1, 5)) * x[2] * x[3]
     return product if n.optional(6) is None else product + x[6]
+
+
+@_real_form(f"{_MS}QAttention")
+def _attention(n: Call, x: Operands) -> Sequence[Tensor | None]:
+    return attend_to_levels(n, x.centred(0, 6) @ x.centred(1, 7))
+
+
+@_real_form(f"{_MS}DynamicQuantizeLSTM")
+def _dynamic_lstm(n: Call, x: Operands) -> Sequence[Tensor]:
+    def weight(index: int, scale: int) -> Tensor:
+        """It is stored as (direction, input, gate), with a scale for each direction or for each gate of each."""
+        scales, zeros = (reshape(x[at], dim(x[at], 0), 1, count(x[at], 1)) for at in (scale, scale + 1))
+        return move_axis((x.levels(index) - zeros) * scales, 1, 2)
+
+    return op.LSTM.outputs(3, x[0], weight(1, 8), weight(2, 10), *map(n.optional, range(3, 8)), **_settings(n))
 
 
 @_real_form(f"{_MS}QLinearAdd", scale=6)

@@ -7,16 +7,17 @@ backward pass reads survives. Integers that get no twin still lead back to their
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 import onnx_ir as ir
 
 from onnx_autodiff.emit.builder import Builder, current_builder
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Tensor, op
+from onnx_autodiff.errors import Unsupported
 from onnx_autodiff.graph.edit import copy_value, graph_of, orphan, rewire
 from onnx_autodiff.graph.names import ORIGIN, origin_of
-from onnx_autodiff.graph.scopes import all_graphs, all_nodes, operator_name
+from onnx_autodiff.graph.scopes import all_graphs, all_nodes, is_used, operator_name
 from onnx_autodiff.prepare.dequantized import FLOAT, REAL_FORMS, Operands
 from onnx_autodiff.prepare.expand.registry import refuse
 from onnx_autodiff.prepare.pipeline import refresh_facts
@@ -56,7 +57,9 @@ def _cross(n: Call, twins: dict[ir.Value, Tensor]) -> None:
     elif operator == "DynamicQuantizeLinear" and n.node.outputs[0].uses():
         _dynamic(n, twins)
     elif operator in REAL_FORMS and (reads_twin or n.node.op_type != "DequantizeLinear"):
-        _adopt(n.output, _surrogate(n, x), twins)
+        for y, surrogate in zip(n.outputs, _surrogates(n, x)):
+            if surrogate is not None and is_used(y.value):
+                _adopt(y, surrogate, twins)
     elif operator in ("Cast", "CastLike") and n.inputs[0].value in twins and n.output.dtype != ir.DataType.BOOL:
         _adopt(n.output, x[0], twins)
     elif operator in _DATA_INPUTS and reads_twin:
@@ -69,11 +72,17 @@ def _cross(n: Call, twins: dict[ir.Value, Tensor]) -> None:
             _adopt(y, surrogate, twins)
 
 
-def _surrogate(n: Call, x: Operands) -> Tensor:
+def _surrogates(n: Call, x: Operands) -> Sequence[Tensor | None]:
     form = REAL_FORMS[operator_name(n.node)]
-    real = form.formula(n, x)
-    if form.scale is None or n.optional(form.scale) is None:
+    try:
+        real = form.formula(n, x)
+    except Unsupported as error:
+        refuse(n.node, str(error))
+        return []
+    if not isinstance(real, Tensor):
         return real
+    if form.scale is None or n.optional(form.scale) is None:
+        return [real]
     refuse(n.node, _LOST)
     axis, dtype = n.int("axis", 1) if n.node.op_type == "QuantizeLinear" else -1, n.output.dtype
     levels = real / x.spread(form.scale, axis, real)
@@ -81,7 +90,7 @@ def _surrogate(n: Call, x: Operands) -> Tensor:
         levels = straight_through(op.Round(levels), levels)
     if n.optional(form.scale + 1) is not None:
         levels = levels + x.spread(form.scale + 1, axis, real)
-    return op.Clip(levels, float(dtype.min), float(dtype.max))
+    return [op.Clip(levels, float(dtype.min), float(dtype.max))]
 
 
 def _dynamic(n: Call, twins: dict[ir.Value, Tensor]) -> None:

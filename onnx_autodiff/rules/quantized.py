@@ -15,7 +15,8 @@ from onnx_autodiff.rules.registry import Flow, Grads, gradient_rule, no_gradient
 no_gradient(
     Flow.QUANTIZED,
     "computes with inputs that are rounded to a few levels",
-    *(f"{MICROSOFT}.{name}" for name in ("QuantizeLinear", "DynamicQuantizeMatMul", "MatMulIntegerToFloat")),
+    *(f"{MICROSOFT}.{name}" for name in ("QuantizeLinear", "MatMulIntegerToFloat")),
+    *(f"{MICROSOFT}.DynamicQuantize{name}" for name in ("MatMul", "LSTM")),
 )
 
 

@@ -37,6 +37,9 @@ STORED = {
     "choice": np.array([True, False] * 2),
     "rows": np.float32([0.02, 0.01]),
     "blocks": np.float32([[0.2, 0.3], [0.1, 0.4]]),
+    "qkv": levels(4, 12) - 30,
+    "qkv_bias": random(12),
+    "mask": np.int32([[1, 1, 0], [1, 1, 1]]),
     "pads": [0, 1, 0, 2],
     "zb": np.int8([[0, 1], [2, 3]]),
 }
@@ -78,6 +81,11 @@ GRAPHS = [
     (between("r = com.microsoft.QLinearAveragePool<kernel_shape = [2, 2]>(q, s, z, t, u)"), IMAGE),
     (dynamic("MatMulInteger(q, w, qz, wz)"), MATRIX),
     (dynamic("ConvInteger(q, kernel, qz, one)"), IMAGE),
+    (
+        "q, qs, qz = DynamicQuantizeLinear(x) "
+        "y = com.microsoft.QAttention<num_heads = 2>(q, qkv, qkv_bias, qs, s, mask, qz, one)",
+        (2, 3, 4),
+    ),
     ("y = com.microsoft.DynamicQuantizeMatMul(x, w, ws, wz, bias)", MATRIX),
     ("q, qs, qz = DynamicQuantizeLinear(x) y = com.microsoft.MatMulIntegerToFloat(q, w, qs, ws, qz, wz, bias)", MATRIX),
 ]
@@ -148,6 +156,25 @@ def test_a_dynamic_product_has_the_gradient_of_a_float_one():
         model_of(dynamic("MatMulInteger(q, w, qz, wz)")), random(2, 4), random(2, 3), straight_through=True
     )
     np.testing.assert_allclose(found, random(2, 3) @ (STORED["w"] - 1).T, rtol=1e-5)
+
+
+@pytest.mark.parametrize("per_gate", [(), (12,)])
+def test_a_dynamic_lstm_has_the_gradient_of_a_float_one(per_gate):
+    scale, zero = np.abs(random(2, *per_gate)) / 100, np.zeros((2, *per_gate), np.int8)
+    stored = {"w": levels(2, 4, 12) - 30, "r": levels(2, 3, 12) - 30}
+    text = 'g (float[5, 2, 4] x) => (float[5, 2, 2, 3] y, float[2, 2, 3] c) {{ y, "", c = {}<{}>(x, w, r, b{}) }}'
+    settings, b = 'hidden_size = 3, direction = "bidirectional"', random(2, 24)
+    real = {name: (weight * scale.reshape(2, 1, -1)).swapaxes(1, 2) for name, weight in stored.items()}
+    plain = parse(text.format("LSTM", settings, ""), **real, b=b)
+    text = text.format("com.microsoft.DynamicQuantizeLSTM", settings, ', "", "", "", "", s, z, s, z')
+    quantized = parse(text, **stored, b=b, s=scale, z=zero)
+    with pytest.raises(ad.NotDifferentiableError, match="--straight-through"):
+        ad.grad(quantized, wrt=["x"])
+    feeds = {"x": random(5, 2, 4), "y_grad": random(5, 2, 2, 3), "c_grad": random(2, 2, 3)}
+    expected, found = (run(ad.grad(m, wrt=["x", "b"], straight_through=True), feeds) for m in (plain, quantized))
+    np.testing.assert_allclose(found["y"], expected["y"], atol=0.02)
+    for name in ("x_grad", "b_grad"):
+        np.testing.assert_allclose(found[name], expected[name], atol=1e-5)
 
 
 def test_round_is_crossed_only_with_the_flag():

@@ -10,14 +10,24 @@ from onnx_autodiff.graph.scopes import is_used
 
 MICROSOFT = "com.microsoft"
 
+_SIZES = ("K", "N", "bits", "block_size", "num_heads", "kv_num_heads")
 
-def understand(n: Call, *attributes: str, inputs: Collection[int], outputs: Collection[int] = (0,)) -> None:
+
+def understand(
+    n: Call, *attributes: str, needs: Collection[int], takes: Collection[int] = (), outputs: Collection[int] = (0,)
+) -> None:
     """Refuse a node that has any other attribute or input than these, or of which another output is read."""
     for name in n.node.attributes:
         if name not in attributes:
             raise Unsupported(f"its attribute {name} is not supported")
+        # Only for RotaryEmbedding does 0 mean that the kernel works it out.
+        if name in _SIZES and n.int(name) < (n.node.op_type != "RotaryEmbedding"):
+            raise Unsupported(f"its attribute {name} is {n.int(name)}, which is no valid size")
+    for index in needs:
+        if n.optional(index) is None:
+            raise Unsupported(f"it lacks its input {index}")
     for index, value in enumerate(n.node.inputs):
-        if value is not None and index not in inputs:
+        if value is not None and index not in needs and index not in takes:
             raise Unsupported(f"its optional input {index}, '{value.name}', is not supported")
     for index, output in enumerate(n.node.outputs):
         if index not in outputs and is_used(output):

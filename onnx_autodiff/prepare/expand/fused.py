@@ -22,21 +22,21 @@ _GEMM = ("alpha", "beta", "transA", "transB")
 
 @expansion(f"{MICROSOFT}.Gelu", f"{MICROSOFT}.BiasGelu", f"{MICROSOFT}.FastGelu")
 def gelu(n: Call) -> Tensor:
-    understand(n, inputs=range(2))
+    understand(n, needs=[0], takes=[1])
     x, bias = n.inputs[0], n.optional(1)
     return op.Gelu(x if bias is None else x + bias, approximate="tanh" if n.node.op_type == "FastGelu" else "none")
 
 
 @expansion(f"{MICROSOFT}.QuickGelu")
 def quick_gelu(n: Call) -> Tensor:
-    understand(n, "alpha", inputs=[0])
+    understand(n, "alpha", needs=[0])
     (x,) = n.inputs
     return x * op.Sigmoid(x * n.float("alpha", 1.702))
 
 
 @expansion(f"{MICROSOFT}.FusedMatMul", f"{MICROSOFT}.TransposeMatMul")
 def fused_matmul(n: Call) -> Tensor:
-    understand(n, "alpha", "transA", "transB", "transBatchA", "transBatchB", inputs=range(2))
+    understand(n, "alpha", "transA", "transB", "transBatchA", "transBatchB", needs=(0, 1))
 
     def arranged(x: Tensor, side: str) -> Tensor:
         x = move_axis(x, 0, -2) if n.int(f"transBatch{side}", 0) else x
@@ -47,7 +47,9 @@ def fused_matmul(n: Call) -> Tensor:
 
 @expansion(f"{MICROSOFT}.FusedGemm")
 def fused_gemm(n: Call) -> Tensor:
-    understand(n, *_GEMM, "activation", "activation_alpha", "activation_beta", "activation_gamma", inputs=range(3))
+    understand(
+        n, *_GEMM, "activation", "activation_alpha", "activation_beta", "activation_gamma", needs=(0, 1), takes=[2]
+    )
     y = op.Gemm(*n.inputs, **{name: n.node.attributes.get(name) for name in _GEMM})
     activation = _activation(n)
     settings = {name: n.node.attributes.get(f"activation_{name}") for name in _ACTIVATIONS[activation]}
@@ -57,7 +59,7 @@ def fused_gemm(n: Call) -> Tensor:
 
 @expansion(f"{MICROSOFT}.FusedConv")
 def fused_conv(n: Call) -> Tensor:
-    understand(n, *_CONV, "activation", "activation_params", inputs=range(4))
+    understand(n, *_CONV, "activation", "activation_params", needs=(0, 1), takes=(2, 3))
     y = op.Conv(*n.inputs[:2], n.optional(2), **{name: n.node.attributes.get(name) for name in _CONV})
     if (residual := n.optional(3)) is not None:
         y = y + residual

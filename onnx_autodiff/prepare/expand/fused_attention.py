@@ -1,4 +1,4 @@
-"""onnxruntime's Attention, MultiHeadAttention and RotaryEmbedding, as its CPU kernels compute them."""
+"""onnxruntime's Attention, QAttention, MultiHeadAttention and RotaryEmbedding, as its CPU kernels compute them."""
 
 from __future__ import annotations
 
@@ -14,23 +14,44 @@ from onnx_autodiff.prepare.expand.heads import as_heads, laid_out_like, merge_he
 from onnx_autodiff.prepare.expand.registry import expansion
 
 _SHARED = ("num_heads", "scale", "unidirectional", "mask_filter_value")
+_OFF = ("do_rotary", "past_present_share_buffer")
 
 
 @expansion(f"{MICROSOFT}.Attention")
 def attention(n: Call) -> list[Tensor | None]:
-    unused = ("do_rotary", "past_present_share_buffer")
-    understand(n, *_SHARED, *unused, "qkv_hidden_sizes", "rotary_embedding_dim", inputs=range(6), outputs=range(2))
-    require_off(n, *unused)
-    (x, weights), bias, past = n.inputs[:2], n.optional(2), n.optional(4)
+    understand(
+        n, *_SHARED, *_OFF, "qkv_hidden_sizes", "rotary_embedding_dim", needs=(0, 1), takes=range(6), outputs=(0, 1)
+    )
+    (x, weights), bias = n.inputs[:2], n.optional(2)
     projected = x @ weights if bias is None else x @ weights + bias
-    sizes = vector(n.ints("qkv_hidden_sizes", []) or vector(*[dim(weights, 1) // 3] * 3))
+    return _attend(n, projected, mask=n.optional(3), past=n.optional(4), bias=n.optional(5))
+
+
+@expansion(f"{MICROSOFT}.QAttention")
+def quantized_attention(n: Call) -> list[Tensor | None]:
+    return attend_to_levels(n, op.MatMulInteger(*n.inputs[:2], n.optional(6), n.optional(7)).cast(ir.DataType.FLOAT))
+
+
+def attend_to_levels(n: Call, product: Tensor) -> list[Tensor | None]:
+    """QAttention, from the product of its input and its weight, each less its zero point."""
+    understand(n, *_SHARED, *_OFF, needs=range(5), takes=range(9), outputs=range(2))
+    bias, input_scale, weight_scale = n.inputs[2:5]
+    projected = product.cast(bias.dtype) * (input_scale * weight_scale) + bias
+    return _attend(n, projected, mask=n.optional(5), past=n.optional(8), bias=None)
+
+
+def _attend(
+    n: Call, projected: Tensor, *, mask: Tensor | None, past: Tensor | None, bias: Tensor | None
+) -> list[Tensor | None]:
+    require_off(n, *_OFF)
+    sizes = vector(n.ints("qkv_hidden_sizes", []) or vector(*[dim(projected, -1) // 3] * 3))
     query, key, value = (
         split_heads(part, n.int("num_heads")) for part in op.Split.outputs(3, projected, sizes, axis=2)
     )
     earlier = vector(0) if past is None else dim(past, 3)
     if past is not None:
         key, value = (op.Concat(op.Gather(past, index), new, axis=2) for index, new in enumerate((key, value)))
-    scores = _masked_scores(n, query, key, earlier, mask=n.optional(3), bias=n.optional(5))
+    scores = _masked_scores(n, query, key, earlier, mask=mask, bias=bias)
     has_present = len(n.node.outputs) > 1
     present = op.Concat(op.Unsqueeze(key, [0]), op.Unsqueeze(value, [0]), axis=0) if has_present else None
     return [merge_heads(op.Softmax(scores) @ value), present]
@@ -38,7 +59,7 @@ def attention(n: Call) -> list[Tensor | None]:
 
 @expansion(f"{MICROSOFT}.MultiHeadAttention")
 def multi_head_attention(n: Call) -> list[Tensor]:
-    understand(n, *_SHARED, inputs=range(8), outputs=range(4))
+    understand(n, *_SHARED, needs=[0], takes=range(8), outputs=range(4))
     if n.optional(1) is None or n.optional(2) is None:
         raise Unsupported("its key and value are packed into another input, which only onnxruntime's GPU kernels take")
     heads, given = n.int("num_heads"), n.inputs[:3]
@@ -62,7 +83,7 @@ def multi_head_attention(n: Call) -> list[Tensor]:
 @expansion(f"{MICROSOFT}.RotaryEmbedding")
 def rotary_embedding(n: Call) -> Tensor:
     # The kernel reads `scale` and does not use it.
-    understand(n, "interleaved", "num_heads", "rotary_embedding_dim", "is_packed_batching", "scale", inputs=range(4))
+    understand(n, "interleaved", "num_heads", "rotary_embedding_dim", "is_packed_batching", "scale", needs=range(4))
     x, positions, cosines, sines = n.inputs
     if heads := n.int("num_heads", 0):
         head_size = op.Where(op.Equal(rank_of(x), 4), dim(x, -1), dim(x, -1) // heads)

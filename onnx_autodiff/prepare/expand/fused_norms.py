@@ -15,14 +15,14 @@ _EPSILON = 1e-12
 
 @expansion("SimplifiedLayerNormalization")  # onnxruntime keeps this one in the standard domain.
 def simplified_layer_normalization(n: Call) -> list[Tensor]:
-    understand(n, "axis", "epsilon", "stash_type", inputs=range(2), outputs=range(2))
+    understand(n, "axis", "epsilon", "stash_type", needs=(0, 1), outputs=range(2))
     y, inverse = _root_mean_square_norm(*n.inputs, axis=n.int("axis", -1), epsilon=n.float("epsilon", 1e-5))
     return [y, inverse.cast(ir.DataType(n.int("stash_type", 1)))]
 
 
 @expansion(f"{MICROSOFT}.SkipLayerNormalization")
 def skip_layer_normalization(n: Call) -> list[Tensor]:
-    understand(n, "epsilon", inputs=range(5), outputs=range(4))
+    understand(n, "epsilon", needs=range(3), takes=(3, 4), outputs=range(4))
     total = _skip_sum(n, bias=n.optional(4))
     normalized = op.LayerNormalization.outputs(3, total, n.inputs[2], n.optional(3), epsilon=_epsilon(n))
     return [*normalized, total]
@@ -30,7 +30,7 @@ def skip_layer_normalization(n: Call) -> list[Tensor]:
 
 @expansion(f"{MICROSOFT}.SkipSimplifiedLayerNormalization")
 def skip_simplified_layer_normalization(n: Call) -> list[Tensor | None]:
-    understand(n, "epsilon", inputs=range(4), outputs=(0, 2, 3))
+    understand(n, "epsilon", needs=range(3), takes=[3], outputs=(0, 2, 3))
     total = _skip_sum(n, bias=n.optional(3))
     y, inverse = _root_mean_square_norm(total, n.inputs[2], axis=-1, epsilon=_epsilon(n))
     return [y, None, inverse.cast(ir.DataType.FLOAT), total]
@@ -38,11 +38,11 @@ def skip_simplified_layer_normalization(n: Call) -> list[Tensor | None]:
 
 @expansion(f"{MICROSOFT}.EmbedLayerNormalization")
 def embed_layer_normalization(n: Call) -> list[Tensor]:
-    understand(n, "epsilon", "mask_index_type", inputs=range(9), outputs=range(3))
+    understand(n, "epsilon", "mask_index_type", needs=(0, 2, 3, 5, 6), takes=range(9), outputs=range(3))
     ids, segment_ids, words, places, segments, gamma, beta, mask, positions = map(n.optional, range(9))
     assert ids is not None
     total = op.Gather(words, ids) + op.Gather(places, arange(dim(ids, 1)) if positions is None else positions)
-    if segment_ids is not None:
+    if segment_ids is not None and segments is not None:
         total = total + op.Gather(segments, segment_ids)
     if mask is None:
         lengths = full(dim(ids, 0), 0, ir.DataType.INT32)

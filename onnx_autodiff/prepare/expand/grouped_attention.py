@@ -23,7 +23,7 @@ _ATTRIBUTES = (
 
 @expansion(f"{MICROSOFT}.GroupQueryAttention")
 def group_query_attention(n: Call) -> list[Tensor]:
-    understand(n, *_ATTRIBUTES, inputs=range(12), outputs=range(3))
+    understand(n, *_ATTRIBUTES, needs=[0], takes=range(12), outputs=range(3))
     require_off(n, "sliding_window_cache")
     last, total, past_key = n.optional(5), n.optional(6), n.optional(3)
     if last is None or total is None:

@@ -10,6 +10,8 @@ from onnx_autodiff.emit.tensor import Tensor, constant, op
 from onnx_autodiff.errors import Unsupported
 from onnx_autodiff.prepare.expand.contrib import MICROSOFT, require_off, understand
 from onnx_autodiff.prepare.expand.registry import expansion
+from onnx_autodiff.shapes.facts import Facts
+from onnx_autodiff.shapes.infer import Site, shape_rule
 
 # The numbers that four bits stand for, by `quant_type`: FP4, then NF4.
 _FP4 = [0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4]
@@ -32,7 +34,7 @@ def matmul_n_bits(n: Call) -> Tensor:
 
 def weight_planes(n: Call, packed: Tensor) -> list[Tensor]:
     """The dequantized N x K weight, as a matrix for each place in a byte: with 4 bits, the even and odd columns."""
-    understand(n, "K", "N", "bits", "block_size", "accuracy_level", "weight_prepacked", inputs=(0, 1, 2, 3, 5))
+    understand(n, "K", "N", "bits", "block_size", "accuracy_level", "weight_prepacked", needs=range(3), takes=(3, 5))
     require_off(n, "weight_prepacked")
     rows, bits, block_size, dtype = n.int("N"), n.int("bits", 4), n.int("block_size"), n.inputs[0].dtype
     if bits not in (2, 4, 8):
@@ -53,7 +55,7 @@ def matmul_bnb4(n: Call) -> Tensor:
 
 def codebook_weight(n: Call, packed: Tensor) -> Tensor:
     """The N x K weight of MatMulBnb4. Its blocks run on from row to row, and the high half of a byte comes first."""
-    understand(n, "K", "N", "block_size", "quant_type", "training_mode", "transB", inputs=range(3))
+    understand(n, "K", "N", "block_size", "quant_type", "training_mode", "transB", needs=range(3))
     if (codebook := _CODEBOOKS.get(n.int("quant_type"))) is None or not n.int("transB", 1):
         raise Unsupported("its quant_type or transB is not supported")
     rows, columns, block_size = n.int("N"), n.int("K"), n.int("block_size")
@@ -63,6 +65,17 @@ def codebook_weight(n: Call, packed: Tensor) -> Tensor:
     pairs = constant([[high, low] for high in codebook for low in codebook], n.inputs[0].dtype)
     weight = reshape(op.Gather(pairs, codes), blocks, block_size) * reshape(n.inputs[2], blocks, 1)
     return reshape(flat(weight)[: rows * columns] if rows * columns % block_size else weight, rows, columns)
+
+
+@shape_rule(f"{MICROSOFT}.GatherBlockQuantized")
+def _embedding_facts(n: Site) -> Facts:
+    """No gradient passes it, but the shapes of all that follows hang on it."""
+    (table, indices, scales), axis = n.inputs[:3], n.int("gather_axis", 0)
+    if table.shape is None or indices.shape is None or not isinstance(width := table.shape[-1], int):
+        return Facts(scales.dtype)
+    per_byte = 8 // n.int("bits", 4) if table.dtype == ir.DataType.UINT8 else 1
+    sizes = [*table.shape[:-1], width * per_byte]
+    return Facts(scales.dtype, (*sizes[:axis], *indices.shape, *sizes[axis:][1:]))
 
 
 def interleave(planes: list[Tensor], columns: int) -> Tensor:

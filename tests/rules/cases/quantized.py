@@ -27,6 +27,13 @@ CASES = [
     bnb4(1, 32),
     bnb4(1, 21),
     n_bits(4),
+    Case(
+        "rows = com.microsoft.GatherBlockQuantized<block_size = 16>(table, ids, scales) y = Mul(x, rows)",
+        x=(2, 1, 32),
+        table=packed(5, 16),
+        ids=[[4, 0, 4], [1, 2, 3]],
+        scales=floats(5, 2),
+    ),
     n_bits(2, ", zeros", zeros=packed(3, 1)),
     n_bits(4, ', zeros, "", bias', zeros=packed(3, 2), bias=floats(3), a=(40,)),
     n_bits(8, ", zeros", zeros=packed(3, 3)),
