@@ -30,6 +30,7 @@ _STYLES = {"pass": "bold green", "inconclusive": "bold yellow", "fail": "bold re
 @click.option("--rtol", type=float, help="Error allowed, relative to each gradient's norm. Default: 1e-3 in float32.")
 @click.option("--atol", type=float, help="Error allowed in each element on top of that. Default: scaled to the model.")
 @click.option("--provider", metavar="NAME", help="The onnxruntime execution provider. Default: CPUExecutionProvider.")
+@click.option("--device", metavar="ipu-model|ipu", help="Also run it through PopART. Needs the Poplar SDK.")
 @click.option("--custom-ops", type=FILE, multiple=True, metavar="LIBRARY", help="Load custom kernels. Repeats.")
 @click.option("--strict", is_flag=True, help="Exit 4 if a branch was never taken.")
 @click.option("--junit", type=FILE, help="Write a JUnit XML report.")

@@ -13,6 +13,8 @@ from onnx_autodiff.graph.schemas import NEWEST_OPSET, PRIVATE_DOMAIN, schema_for
 from onnx_autodiff.prepare import expand  # noqa: F401 (fills the table of expansions)
 from onnx_autodiff.prepare.expand.registry import EXPANSIONS
 from onnx_autodiff.rules.registry import NO_GRADIENT, RULES
+from onnx_autodiff.targets.popart import support
+from onnx_autodiff.transforms.options import GradOptions
 
 _FLOAT_TYPES = ("float)", "double)", "float16)")
 
@@ -26,8 +28,14 @@ class OperatorInfo:
     note: str
 
 
-def ops() -> list[OperatorInfo]:
-    """Every standard operator, then each other one that the table knows."""
+def ops(target: str = "onnxruntime") -> list[OperatorInfo]:
+    """Every standard operator, then each other one that the table knows.
+
+    For the target "popart", the status is "kept", "lowered", "folded" or "refused".
+    """
+    GradOptions.of_keywords(target=target)
+    if target == "popart":
+        return [OperatorInfo(info.operator, *support.status(info.operator)) for info in ops()]
     names = {schema.name for schema in onnx.defs.get_all_schemas_with_history() if not schema.domain}
     schemas = {name: s for name in names if (s := schema_for(name, NEWEST_OPSET)) is not None and not s.deprecated}
     known = {name for name in (*RULES, *EXPANSIONS, *NO_GRADIENT) if not name.startswith(PRIVATE_DOMAIN)}

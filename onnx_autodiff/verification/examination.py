@@ -74,7 +74,11 @@ class Examination:
         try:
             session = BoundedSession(self._source.path, self._source.runtime, budget)
         except RunError as error:
-            self._note(SOURCE_RUNS, Status.INCONCLUSIVE, [f"onnxruntime cannot load the source itself: {error}"])
+            lacks_kernel = "not a registered" in str(error) or "find an implementation" in str(error)
+            remedy = ". Give --custom-ops, or a --provider that has the kernel" * lacks_kernel
+            self._note(
+                SOURCE_RUNS, Status.INCONCLUSIVE, [f"onnxruntime cannot load the source itself: {error}{remedy}"]
+            )
             return
         maker = InputMaker(self.contract.source, given, session, budget, self._rng)
         try:

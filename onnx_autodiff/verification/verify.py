@@ -25,6 +25,7 @@ from onnx_autodiff.verification.examination import Examination, Progress
 from onnx_autodiff.verification.files import check_state, check_validity, stage
 from onnx_autodiff.verification.junit import write_junit
 from onnx_autodiff.verification.locate import locate
+from onnx_autodiff.verification.popart import PopartFile, check_device, is_for_popart, popart_checks
 from onnx_autodiff.verification.reference.foreign import expand_foreign
 from onnx_autodiff.verification.report import Check, Report, Status
 from onnx_autodiff.verification.runtime import CPU, ModelFile, RunError, Runtime
@@ -40,6 +41,7 @@ def verify(
     rtol: float | None = None,
     atol: float | None = None,
     provider: str = CPU,
+    device: str | None = None,
     strict: bool = False,
     custom_ops: Sequence[PathLike] = (),
     junit: PathLike | None = None,
@@ -54,6 +56,7 @@ def verify(
     check_overrides(rtol, atol)
     if seed < 0:
         raise UsageError(f"--seed must be zero or more, not {seed}.")
+    target = grad_options.get("target") if derived is None else grad_options.pop("target", None)
     if derived is not None and grad_options:
         option = next(iter(grad_options)).replace("_", "-")
         raise UsageError(f"--{option} has no effect on a model that is already derived. Leave out one or the other.")
@@ -63,6 +66,8 @@ def verify(
     tell("reading the source" if derived is not None else "differentiating")
     source = working_copy(model)
     candidate = grad(source, **grad_options) if derived is None else working_copy(derived)
+    for_popart = target == "popart" or is_for_popart(candidate)
+    check_device(device, for_popart)
     if junit is not None:
         check_destination(Path(junit), source_files(source) | source_files(candidate))
     contract = read_contract(source, candidate)
@@ -74,7 +79,8 @@ def verify(
     with tempfile.TemporaryDirectory(prefix="onnx-autodiff-") as scratch:
 
         def on_disk(staged: ir.Model, name: str, original: ModelLike | None = None) -> ModelFile:
-            return ModelFile(stage(staged, Path(scratch) / name, seed, original), runtime)
+            file = PopartFile if for_popart and staged is not source else ModelFile
+            return file(stage(staged, Path(scratch) / name, seed, original), runtime)
 
         tell("checking the file")
         files = on_disk(source, "source.onnx", model), on_disk(candidate, "derived.onnx", derived)
@@ -82,6 +88,8 @@ def verify(
         anchors = Anchors(contract.source, candidate, lambda revealing: on_disk(revealing, "revealing.onnx"))
         examination = Examination(contract, *files, anchors, (rtol, atol), np.random.default_rng(seed), tell)
         examination.run(given)
+        if for_popart:
+            checks += popart_checks(candidate, files[1], device, examination.tolerance.rtol)
 
         def derive(wrt: list[str]) -> tuple[Contract, ModelFile]:
             inner = _quiet_grad(source, grad_options | {"wrt": wrt, "freeze": [], "weights": "embedded"})
