@@ -64,7 +64,8 @@ class Operands:
         return reshape(parameter, count(parameter), ones_vector(trailing))
 
 
-Formula = Callable[[Call, Operands], Tensor | Sequence[Tensor | None]]
+Formula = Callable[[Call, Operands], Tensor]
+Layer = Callable[[Call, Operands], Sequence[Tensor | None]]
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class RealForm:
 
 
 REAL_FORMS: dict[str, RealForm] = {}
+REAL_LAYERS: dict[str, Layer] = {}  # These have several outputs, all of them floats.
 
 
 def _real_form(*operators: str, scale: int | None = None) -> Callable[[Formula], Formula]:
@@ -88,13 +90,20 @@ def _real_form(*operators: str, scale: int | None = None) -> Callable[[Formula],
     return register
 
 
-def _result_facts(n: Site) -> Facts | list[Facts] | None:
+def _real_layer(operator: str) -> Callable[[Layer], Layer]:
+    def register(layer: Layer) -> Layer:
+        REAL_LAYERS[operator] = layer
+        SHAPE_RULES.setdefault(operator, lambda n: traced_facts(n, lambda call: layer(call, Operands(call))))
+        return layer
+
+    return register
+
+
+def _result_facts(n: Site) -> Facts | None:
     if n.schema is not None:
         return None
     form = REAL_FORMS[operator_name(n.node)]
-    real, *others = traced_facts(n, lambda call: form.formula(call, Operands(call)))
-    if others:
-        return [real, *others]
+    (real,) = traced_facts(n, lambda call: form.formula(call, Operands(call)))
     if form.scale is None or n.optional(form.scale) is None:
         return real.shaped(real.shape, n.inputs[1].dtype if n.node.op_type == "DequantizeLinear" else FLOAT)
     levels = n.optional(form.scale + 1) or n.inputs[0]
@@ -159,12 +168,12 @@ def _matmul_to_float(n: Call, x: Operands) -> Tensor:
     return product if n.optional(6) is None else product + x[6]
 
 
-@_real_form(f"{_MS}QAttention")
+@_real_layer(f"{_MS}QAttention")
 def _attention(n: Call, x: Operands) -> Sequence[Tensor | None]:
     return attend_to_levels(n, x.centred(0, 6) @ x.centred(1, 7))
 
 
-@_real_form(f"{_MS}DynamicQuantizeLSTM")
+@_real_layer(f"{_MS}DynamicQuantizeLSTM")
 def _dynamic_lstm(n: Call, x: Operands) -> Sequence[Tensor]:
     def weight(index: int, scale: int) -> Tensor:
         """It is stored as (direction, input, gate), with a scale for each direction or for each gate of each."""

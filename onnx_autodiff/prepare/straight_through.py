@@ -7,7 +7,7 @@ backward pass reads survives. Integers that get no twin still lead back to their
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Sequence
+from collections.abc import Container
 
 import onnx_ir as ir
 
@@ -18,7 +18,7 @@ from onnx_autodiff.errors import Unsupported
 from onnx_autodiff.graph.edit import copy_value, graph_of, orphan, rewire
 from onnx_autodiff.graph.names import ORIGIN, origin_of
 from onnx_autodiff.graph.scopes import all_graphs, all_nodes, is_used, operator_name
-from onnx_autodiff.prepare.dequantized import FLOAT, REAL_FORMS, Operands
+from onnx_autodiff.prepare.dequantized import FLOAT, REAL_FORMS, REAL_LAYERS, Operands
 from onnx_autodiff.prepare.expand.registry import refuse
 from onnx_autodiff.prepare.pipeline import refresh_facts
 from onnx_autodiff.primitives.straight_through import straight_through
@@ -45,7 +45,10 @@ def pass_straight_through(model: ir.Model) -> None:
         builder.work_for(node, "straight_through")
         builder.cursor = following.get(node)
         with builder.active():
-            _cross(Call(node, model), twins)
+            try:
+                _cross(Call(node, model), twins)
+            except Unsupported as error:
+                refuse(node, str(error))
     refresh_facts(model)
 
 
@@ -57,9 +60,11 @@ def _cross(n: Call, twins: dict[ir.Value, Tensor]) -> None:
     elif operator == "DynamicQuantizeLinear" and n.node.outputs[0].uses():
         _dynamic(n, twins)
     elif operator in REAL_FORMS and (reads_twin or n.node.op_type != "DequantizeLinear"):
-        for y, surrogate in zip(n.outputs, _surrogates(n, x)):
-            if surrogate is not None and is_used(y.value):
-                _adopt(y, surrogate, twins)
+        _adopt(n.output, _surrogate(n, x), twins)
+    elif operator in REAL_LAYERS:
+        for y, real in zip(n.outputs, REAL_LAYERS[operator](n, x)):
+            if real is not None and is_used(y.value):
+                _adopt(y, real, twins)
     elif operator in ("Cast", "CastLike") and n.inputs[0].value in twins and n.output.dtype != ir.DataType.BOOL:
         _adopt(n.output, x[0], twins)
     elif operator in _DATA_INPUTS and reads_twin:
@@ -72,17 +77,11 @@ def _cross(n: Call, twins: dict[ir.Value, Tensor]) -> None:
             _adopt(y, surrogate, twins)
 
 
-def _surrogates(n: Call, x: Operands) -> Sequence[Tensor | None]:
+def _surrogate(n: Call, x: Operands) -> Tensor:
     form = REAL_FORMS[operator_name(n.node)]
-    try:
-        real = form.formula(n, x)
-    except Unsupported as error:
-        refuse(n.node, str(error))
-        return []
-    if not isinstance(real, Tensor):
-        return real
+    real = form.formula(n, x)
     if form.scale is None or n.optional(form.scale) is None:
-        return [real]
+        return real
     refuse(n.node, _LOST)
     axis, dtype = n.int("axis", 1) if n.node.op_type == "QuantizeLinear" else -1, n.output.dtype
     levels = real / x.spread(form.scale, axis, real)
@@ -90,7 +89,7 @@ def _surrogates(n: Call, x: Operands) -> Sequence[Tensor | None]:
         levels = straight_through(op.Round(levels), levels)
     if n.optional(form.scale + 1) is not None:
         levels = levels + x.spread(form.scale + 1, axis, real)
-    return [op.Clip(levels, float(dtype.min), float(dtype.max))]
+    return op.Clip(levels, float(dtype.min), float(dtype.max))
 
 
 def _dynamic(n: Call, twins: dict[ir.Value, Tensor]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_autodiff.emit.arrays import arange, count, dim, rank_of, reshape, shape_of, vector
+from onnx_autodiff.emit.arrays import arange, count, dim, flat, rank_of, reshape, shape_of, vector
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.control import if_else
 from onnx_autodiff.emit.tensor import Tensor, constant, op
@@ -90,7 +90,9 @@ def rotary_embedding(n: Call) -> Tensor:
     else:
         head_size = op.Where(op.Equal(rank_of(x), 4), dim(x, -1), dim(cosines, 1) * 2)
     if rotated := n.int("rotary_embedding_dim", 0):
-        cosines, sines = (op.Slice(table, [0], [rotated // 2], [1]) for table in (cosines, sines))
+        # The kernel takes the tables to be this wide, even if they are wider.
+        rows, pairs = dim(cosines, 0), rotated // 2
+        cosines, sines = (reshape(flat(table)[: rows * pairs], rows, pairs) for table in (cosines, sines))
     # A single number is the position of the first token.
     steps = arange(dim(x, -2)) * op.Equal(count(positions), 1).cast(ir.DataType.INT64)
     positions = reshape(positions, count(positions, 0, -1), count(positions, -1)) + steps
@@ -106,8 +108,9 @@ def _masked_scores(
     if mask is not None:
         offsets = op.Where(_unmasked(mask, dim(query, 0), keys), zero, max(n.float("mask_filter_value", -1e4), lowest))
     if n.int("unidirectional", 0):
-        # The kernel masks nothing for a single query.
-        visible = (keys <= op.Unsqueeze(arange(dim(query, 2)) + earlier, [1])) | op.Equal(dim(query, 2), 1)
+        # The kernel masks nothing for the last query, even where more keys follow.
+        steps = op.Unsqueeze(arange(dim(query, 2)), [1])
+        visible = (keys <= steps + earlier) | op.Equal(steps, dim(query, 2) - 1)
         offsets = op.Where(visible, zero if offsets is None else offsets, lowest)
     scores = scores if bias is None else scores + bias
     return scores if offsets is None else scores + offsets

@@ -43,7 +43,7 @@ def group_query_attention(n: Call) -> list[Tensor]:
     groups, heads = n.int("kv_num_heads"), n.int("num_heads")
     stacked = reshape(query, batch, groups, steps * (heads // groups), dim(query, 3))
     scores = reshape(scaled_scores(n, stacked, key), batch, heads, steps, count(slots))
-    weights = _softmax(n, scores, _visible(n, slots, positions, lengths))
+    weights = _weights(n, scores, slots, positions, lengths)
     mixed = reshape(weights, shape_of(stacked, 0, 3), count(slots)) @ value
     return [merge_heads(reshape(mixed, shape_of(query))), key, value]
 
@@ -74,12 +74,16 @@ def _appended(past: Tensor | None, new: Tensor, earlier: Tensor, slots: Tensor) 
     return transpose(op.Gather(table, sources + op.Unsqueeze(arange(batch) * size, [1])), [0, 2, 1, 3])
 
 
-def _visible(n: Call, slots: Tensor, positions: Tensor, lengths: Tensor) -> Tensor:
-    """As (batch, 1, query or 1, slot)."""
-    ends = op.Unsqueeze(op.Min(positions + 1, lengths) if n.int("causal", 1) else lengths, [1, 3])
+def _weights(n: Call, scores: Tensor, slots: Tensor, positions: Tensor, lengths: Tensor) -> Tensor:
+    lengths = op.Unsqueeze(lengths, [1, 3])
+    reach = op.Unsqueeze(positions + 1, [1, 3]) if n.int("causal", 1) else lengths
+    ends = op.Min(reach, lengths)
     if (window := n.int("local_window_size", -1)) < 0:
-        return slots < ends
-    return (slots < ends) & (slots >= ends - window)
+        return _softmax(n, scores, slots < ends)
+    # The window of a query in the padding may lie wholly past its sequence. The kernel then gives zeros.
+    starts = reach - window
+    weights = _softmax(n, scores, (slots < ends) & (slots >= op.Min(starts, ends - 1)))
+    return weights * (starts < ends).cast(scores.dtype)
 
 
 def _softmax(n: Call, scores: Tensor, visible: Tensor) -> Tensor:

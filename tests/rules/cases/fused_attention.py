@@ -56,12 +56,13 @@ CASES = [
     multi_head(", b", q=(2, 3, 4), k=(2, 5, 4), v=(2, 5, 6), b=(14,)),
     multi_head(", b", q=(2, 3, 4), k=(2, 2, 5, 2), v=(2, 2, 5, 2), b=(12,)),
     multi_head("", ", unidirectional = 1", q=(2, 3, 4), k=(2, 5, 4), v=(2, 5, 4)),
+    multi_head("", ", unidirectional = 1", q=(2, 5, 4), k=(2, 3, 4), v=(2, 3, 4)),
     multi_head("", ", unidirectional = 1", q=(2, 1, 4), k=(2, 5, 4), v=(2, 5, 4)),
     *(
         multi_head(', "", mask', **QKV, mask=np.int32(mask))
         for mask in (MASKS[0], [3, 2, 0, 3, 6, 0, 3, 6], *MASKS[2:])
     ),
-    multi_head(', "", "", shift', ", scale = 0.3", "y, now_k, now_v, scores", **QKV, shift=(2, 1, 3, 3)),
+    multi_head(', "", "", shift', ", scale = 0.3", "y, now_k, now_v", **QKV, shift=(2, 1, 3, 3)),
     multi_head(
         ', b, mask, "", past_k, past_v',
         ", unidirectional = 1",

@@ -1,4 +1,4 @@
-"""A fused node that is damaged, or that uses an option which its expansion does not know, is refused."""
+"""Fused nodes, beyond the table of cases. One that is damaged, or that uses an unknown option, is refused."""
 
 import pytest
 
@@ -16,9 +16,16 @@ from tests.support.models import parse
         ("MultiHeadAttention<num_heads = 2>(x)", "packed into another input"),
         ("Attention<num_heads = 2, do_rotary = 1>(x, x)", "it sets do_rotary"),
         ('FusedConv<activation = "Novel">(x, x)', "its activation Novel"),
-        ("MatMulNBits<K = 4, N = 4, block_size = 0>(x, x, x)", "block_size is 0"),
+        ("MatMulNBits<K = 4, N = 4, block_size = 0>(x, levels, scales)", "block_size is 0"),
     ],
 )
 def test_the_reason_is_named(node, reason):
+    inputs = "float[4, 4, 4] x, uint8[4, 1, 8] levels, float[4] scales"
     with pytest.raises(ad.NotDifferentiableError, match=reason):
-        ad.grad(parse(f"g (float[4, 4, 4] x) => (float[] y) {{ y = com.microsoft.{node} }}"))
+        ad.grad(parse(f"g ({inputs}) => (float[] y) {{ y = com.microsoft.{node} }}"), wrt=["x"])
+
+
+def test_the_scores_of_attention_are_differentiable():
+    """onnxruntime cannot infer their type, so this is no row of the table of cases."""
+    node = "y, k, v, scores = com.microsoft.MultiHeadAttention<num_heads = 2, scale = 0.3>(x, x, x)"
+    ad.verify(parse(f"g (float[2, 3, 4] x) => (float[2, 2, 3, 3] scores) {{ {node} }}")).raise_for_failure()
