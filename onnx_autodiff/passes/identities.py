@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_autodiff.graph.edit import erase, orphan, redirect, rewire
+from onnx_autodiff.graph.edit import erase, orphan, redirect, replace_output
 from onnx_autodiff.graph.names import ORIGIN
 from onnx_autodiff.graph.scopes import all_nodes, operator_name
 
@@ -23,7 +23,7 @@ def _remove(node: ir.Node) -> None:
     if producer and producer.graph is node.graph and ORIGIN in producer.metadata_props and not source.is_graph_output():
         erase(node)
         redirect(source, orphan(result))
-        rewire(producer, producer.inputs, [result if value is source else value for value in producer.outputs])
+        replace_output(producer, source, result)
     elif not result.is_graph_output():
         redirect(result, source)
         erase(node)

@@ -23,5 +23,4 @@ def order_sinks(graph: ir.Graph, results: Mapping[ir.Value, ir.Value]) -> None:
     for output in sorted(results, key=lambda output: first_use.get(results[output], 0)):
         sink = output.producer()
         if sink is not None and not any(value.uses() for value in sink.outputs):
-            graph.remove(sink)
             graph.append(sink)

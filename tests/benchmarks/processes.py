@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+THREADS = 2
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,18 @@ def cost_of_command(*arguments):
 def call_in_process(function, *arguments):
     """A child inherits its parent's peak memory, so whatever is large runs outside the parent."""
     code = f"import sys; from {function.__module__} import {function.__name__} as call; call(*sys.argv[1:])"
-    subprocess.run([sys.executable, "-c", code, *map(str, arguments)], cwd=ROOT, check=True)
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    return subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def load_session(model):
+    """Default options, but for two threads and flushed denormals."""
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = THREADS
+    options.add_session_config_entry("session.set_denormal_as_zero", "1")
+    return ort.InferenceSession(model, options)
 
 
 def cpu_model():
