@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
+from onnx_autodiff.training.options import BATCHNORM_MODES, DROPOUT_MODES, LOSSES, OPTIMIZERS, REDUCTIONS
 from onnx_autodiff.transforms.options import STRATEGIES, TARGETS, WEIGHT_MODES
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -22,7 +23,12 @@ def _repeating(flag: str, metavar: str, text: str) -> Callable[[_Command], _Comm
 
 
 def grad_options(command: _Command) -> _Command:
-    """The options that choose what is differentiated, passed on under the names that `ad.grad` takes."""
+    """Passed on under the names that `ad.grad` takes."""
+    return selection_options(training_options(command))
+
+
+def selection_options(command: _Command) -> _Command:
+    """The options that choose what is differentiated, and for which runtime."""
     options: list[Callable[[_Command], _Command]] = [
         _repeating("--wrt", "SELECTOR", "Differentiate by these: a name, a glob, @weights (the default) or @inputs."),
         _repeating("--freeze", "SELECTOR", "Take these out of --wrt."),
@@ -34,9 +40,7 @@ def grad_options(command: _Command) -> _Command:
         click.option(
             "--weights",
             type=click.Choice(WEIGHT_MODES),
-            default="embedded",
-            show_default=True,
-            help="Leave the differentiated weights in the file, or make them inputs.",
+            help="Leave the differentiated weights in the file (the default), or make them inputs.",
         ),
         click.option(
             "--stitch",
@@ -56,6 +60,46 @@ def grad_options(command: _Command) -> _Command:
         _repeating("--dim", "NAME=N", "Fix a symbolic size."),
         _repeating("--input-shape", "NAME:2,3", "Fix an input's shape."),
     ]
+    return _decorated(command, options)
+
+
+def training_options(command: _Command) -> _Command:
+    """The options for a loss and an optimizer. One that is left out takes PyTorch's default."""
+    options: list[Callable[[_Command], _Command]] = [
+        _repeating("--loss", "[OUTPUT=]KIND[*WEIGHT]", f"One of {', '.join(LOSSES)}, or an ONNX file."),
+        click.option(
+            "--reduction", type=click.Choice(REDUCTIONS), help="Of each loss over its elements. Default: mean."
+        ),
+        click.option("--ignore-index", type=int, help="The label that counts for nothing. Default: -100."),
+        click.option("--label-smoothing", type=float, help="For cross-entropy, from 0 to 1."),
+        click.option("--class-axis", type=int, help="The output's axis of classes. Default: the last."),
+        click.option("--optimizer", type=click.Choice(list(OPTIMIZERS)), help="Write a whole training step."),
+        click.option("--weight-decay", type=float, help="Default: 0.01 for adamw and lamb, else 0."),
+        _repeating("--no-decay", "SELECTOR", "Spare these weights the decay."),
+        click.option("--maximize", is_flag=True, help="Climb the loss instead."),
+        _hyperparameter("--betas", metavar="B1,B2"),
+        *(_hyperparameter(flag, type=float) for flag in ("--eps", "--momentum", "--dampening", "--alpha", "--rho")),
+        *(_hyperparameter(flag, type=float) for flag in ("--lr-decay", "--initial-accumulator-value")),
+        *(_hyperparameter(flag, is_flag=True) for flag in ("--nesterov", "--amsgrad", "--centered")),
+        click.option("--clip-norm", type=float, help="Limit the norm of all gradients together."),
+        click.option("--accumulate", type=int, metavar="N", help="Update once for every N batches."),
+        click.option(
+            "--batchnorm",
+            type=click.Choice(BATCHNORM_MODES),
+            help="Use and track batch statistics (the default with --optimizer), or keep the stored ones.",
+        ),
+        click.option("--dropout", type=click.Choice(DROPOUT_MODES), help="Default: as the file says."),
+        _repeating("--untie", "SELECTOR", "Give each reader of these weights its own copy."),
+    ]
+    return _decorated(command, options)
+
+
+def _hyperparameter(flag: str, **settings: Any) -> Callable[[_Command], _Command]:
+    takers = [name for name, defaults in OPTIMIZERS.items() if flag[2:].replace("-", "_") in defaults]
+    return click.option(flag, help=f"For {', '.join(takers)}.", **settings)
+
+
+def _decorated(command: _Command, options: list[Callable[[_Command], _Command]]) -> _Command:
     for option in reversed(options):
         command = option(command)
     return command

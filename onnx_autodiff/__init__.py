@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from onnx_autodiff.graph.load import load
     from onnx_autodiff.graph.save import save
     from onnx_autodiff.rules.registry import gradient_rule
+    from onnx_autodiff.transforms.export import export
     from onnx_autodiff.transforms.grad import grad
     from onnx_autodiff.transforms.inspect import inspect
     from onnx_autodiff.transforms.ops import ops
@@ -38,6 +39,7 @@ __all__ = [
     "Tensor",
     "UsageError",
     "VerificationError",
+    "export",
     "grad",
     "gradient_rule",
     "initial_state",
@@ -54,6 +56,7 @@ __all__ = [
 _HOMES = {
     "Call": "emit.call",
     "Tensor": "emit.tensor",
+    "export": "transforms.export",
     "grad": "transforms.grad",
     "gradient_rule": "rules.registry",
     "initial_state": "transforms.state",

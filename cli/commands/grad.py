@@ -16,6 +16,14 @@ if TYPE_CHECKING:
     from onnx_autodiff.transforms.summary import Summary, ValueInfo
 
 _SHOWN = 4
+_STATE = ("weight", "statistic", "optimizer state")
+_ONE_FOR_EACH_WEIGHT = (*_STATE, "gradient", "next state", "observed statistic")
+_MEANINGS = {
+    "seed": "seed: the gradient of your loss for this output",
+    "step applied": "false if the gradients were not finite",
+    "next state": "feed it back in the next step",
+    **dict.fromkeys(_STATE, "starts from the state file"),
+}
 
 
 @click.command()
@@ -23,28 +31,36 @@ _SHOWN = 4
 @click.option("-o", "--output", type=FILE, help="Default: <stem>.grad.onnx beside MODEL.")
 @grad_options
 @click.option("--verify", is_flag=True, help="Verify the result, and write it only if it passes.")
+@click.option("--split", is_flag=True, help="Write the gradient to OUT, and the update to <stem>.update.onnx.")
 @json_option
-def grad(model: Path, output: Path | None, verify: bool, as_json: bool, **options: object) -> None:
+def grad(model: Path, output: Path | None, verify: bool, split: bool, as_json: bool, **options: object) -> None:
     """Write MODEL with its gradients appended."""
     from onnx_autodiff.graph.save import check_destination, save
     from onnx_autodiff.transforms.grad import build_gradient
     from onnx_autodiff.transforms.options import GradOptions
+    from onnx_autodiff.transforms.split import save_halves, split_step
 
     if output is not None:
         check_destination(output, [model])
     output = output or model.parent / f"{model.stem}.grad.onnx"
     derived, summary = build_gradient(model, GradOptions.of_keywords(**options))
+    halves = split_step(derived) if split else None
     print_warnings(summary.warnings)
     report = verify_with_progress(model, derived) if verify else None
     if report is not None:
         if report.status != "pass" and not as_json:
             print_report(report)
         report.raise_for_failure()
-    files = save(derived, output)
+    files = save(derived, output) if halves is None else save_halves(*halves, output)
+    summary = summary if halves is None else summary.with_interface(halves[0])
     if as_json:
         print_json({"files": list(map(str, files)), **vars(summary), "verification": report and report.to_json()})
     else:
         _print_summary(summary, files)
+        if options["target"] == "popart":
+            from onnx_autodiff.targets.popart import PROOF
+
+            print_heading(f"This target is {PROOF}.")
         if report is not None:
             print_heading(f"Verified {counted(len(report.gradients), 'gradient')} against differences of the source.")
 
@@ -52,18 +68,19 @@ def grad(model: Path, output: Path | None, verify: bool, as_json: bool, **option
 def _print_summary(summary: Summary, files: list[Path]) -> None:
     print_line(f"Wrote {', '.join(map(str, files))}", "bold green")
     print_line(f"Differentiated {_some([info.name for info in summary.of])} by {_tally(summary.wrt)}.")
+    for note in summary.notes:
+        print_line(note)
     if summary.skipped:
         print_heading("Skipped")
         by_reason = defaultdict(list)
         for entry in summary.skipped:
             by_reason[entry.reason].append(entry.name)
         print_rows((f"{reason}:", _some(names, 2)) for reason, names in by_reason.items())
-    notes = {"seed": "seed: the gradient of your loss for this output", "weight": "starts from the state file"}
     for heading, infos in (("Feed", summary.inputs), ("Get back", summary.outputs)):
         print_heading(heading)
         for many in (False, True):
-            group = [info for info in infos if (info.role in ("weight", "gradient")) == many]
-            rows = ((info.name, type_and_shape(info), notes.get(info.role, "")) for info in group)
+            group = [info for info in infos if (info.role in _ONE_FOR_EACH_WEIGHT) == many]
+            rows = ((info.name, type_and_shape(info), _MEANINGS.get(info.role, "")) for info in group)
             print_rows(rows, _SHOWN if many else 3 * _SHOWN, " (--json lists all)")
 
 

@@ -20,15 +20,45 @@ class Role(StrEnum):
     WEIGHT = "weight"
     GRADIENT = "gradient"
     EXPOSED = "exposed"
+    TARGET = "target"
+    LOSS = "loss"
+    LEARNING_RATE = "learning rate"
+    STATISTIC = "statistic"
+    OPTIMIZER = "optimizer state"
+    OBSERVED = "observed statistic"
+    NEXT = "next state"
+    STEP_APPLIED = "step applied"
+
+
+STATE_ROLES = (Role.WEIGHT, Role.STATISTIC, Role.OPTIMIZER)
 
 
 @dataclass(frozen=True)
 class Port:
-    """An input or output that a transform added, and the source's value that it belongs to."""
+    """An input or output that a transform added, and what it belongs to: a value of the source, or an input."""
 
     name: str
     role: Role
     value: str
+
+
+@dataclass(frozen=True)
+class Step:
+    """What else there is to know of a step model.
+
+    Attributes:
+        source: The fingerprint of the source's weights.
+        hyperparameters: The optimizer's, with its defaults filled in. `learning_rate` is only the default.
+        fills: The starting value of each tensor of the optimizer's state that does not start at zero.
+        gradients: For each weight's input, the inner value that holds its gradient.
+        statistics: For each running statistic's input, the inner value that holds its next value.
+    """
+
+    source: str
+    hyperparameters: dict[str, Any]
+    fills: dict[str, float]
+    gradients: dict[str, str]
+    statistics: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -39,6 +69,7 @@ class Transform:
     options: dict[str, Any]
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+    step: Step | None = None
 
     def ports(self, role: Role) -> dict[str, str]:
         """The name of each port with this role, by the name of the source's value."""
@@ -53,22 +84,35 @@ def read(model: ir.Model) -> list[Transform]:
         record = json.loads(model.metadata_props[KEY])
         if record["format"] > FORMAT:
             raise FileError(f"the model's metadata is in format {record['format']}. Upgrade onnx-autodiff to read it.")
-        return [
-            Transform(entry["name"], entry["options"], _ports(entry["inputs"]), _ports(entry["outputs"]))
-            for entry in record["transforms"]
-        ]
+        return [_transform(entry) for entry in record["transforms"]]
     except (ValueError, KeyError, TypeError) as error:
         raise FileError(f"the model's '{KEY}' metadata is damaged ({error!r}). Derive the model again.") from error
 
 
 def append(model: ir.Model, transform: Transform) -> None:
-    transforms = [asdict(entry) for entry in (*read(model), transform)]
-    model.metadata_props[KEY] = json.dumps({"format": FORMAT, "transforms": transforms})
+    _write(model, [*read(model), transform])
+
+
+def replace_last(model: ir.Model, transform: Transform) -> None:
+    _write(model, [*read(model)[:-1], transform])
 
 
 def state_inputs(model: ir.Model) -> dict[str, str]:
-    """The input that stands for each of the source's weights, by the weight's name."""
-    return {value: name for transform in read(model) for value, name in transform.ports(Role.WEIGHT).items()}
+    """The input for each tensor of the state, by the name that the source or the optimizer has for it."""
+    return {port.value: port.name for transform in read(model) for port in transform.inputs if port.role in STATE_ROLES}
+
+
+def step_of(model: ir.Model) -> Step | None:
+    return next((transform.step for transform in reversed(read(model)) if transform.step is not None), None)
+
+
+def _write(model: ir.Model, transforms: list[Transform]) -> None:
+    model.metadata_props[KEY] = json.dumps({"format": FORMAT, "transforms": list(map(asdict, transforms))})
+
+
+def _transform(entry: dict[str, Any]) -> Transform:
+    step = Step(**entry["step"]) if entry.get("step") else None
+    return Transform(entry["name"], entry["options"], _ports(entry["inputs"]), _ports(entry["outputs"]), step)
 
 
 def _ports(entries: list[dict[str, str]]) -> tuple[Port, ...]:

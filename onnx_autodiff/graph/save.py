@@ -67,7 +67,7 @@ def _files_read(model: ir.Model | onnx.ModelProto) -> set[Path]:
 def _write(model: ir.Model | onnx.ModelProto, path: Path) -> list[Path]:
     files = [path]
     if isinstance(model, ir.Model):
-        arrays = state.carried_by(model)
+        starting = state.starting_file(model)
         tensors = list(all_tensors(model))
         is_large = sum(tensor.nbytes for tensor in tensors) > _MAX_EMBEDDED_BYTES
         if is_large or any(isinstance(tensor, ir.ExternalTensor) for tensor in tensors):
@@ -77,12 +77,12 @@ def _write(model: ir.Model | onnx.ModelProto, path: Path) -> list[Path]:
             files += [data_path] if data_path.stat().st_size else []
         model = to_proto(model)
     else:
-        arrays = {}
+        starting = state.StateFile({})
     with warnings.catch_warnings(action="ignore"):  # onnx calls its own text format experimental
         onnx.save(model, path)
-    if arrays:
+    if starting.arrays:
         files.append(state.file_beside(path))
-        state.write_file(arrays, files[-1])
+        state.write_file(starting, files[-1])
         shutil.copymode(path, files[-1])  # safetensors makes its files private
     return files
 

@@ -1,10 +1,12 @@
-"""The starting values of the weights that became inputs, and the safetensors file that holds them."""
+"""The values of the weights, statistics and optimizer state that are inputs, and the file that holds them."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -18,6 +20,16 @@ from onnx_autodiff.graph.tensors import Array, read
 FORMAT = 1
 
 _STATE = "onnx_autodiff.state"
+_Reader = Callable[[], Mapping[str, Array]]
+
+
+@dataclass(frozen=True)
+class StateFile:
+    """`source` is the fingerprint of the model that was trained, and `progress` is where `fit` has got to."""
+
+    arrays: Mapping[str, Array]
+    source: str | None = None
+    progress: Mapping[str, Any] | None = None
 
 
 def file_beside(model_path: Path) -> Path:
@@ -26,39 +38,66 @@ def file_beside(model_path: Path) -> Path:
 
 def carried_by(model: ir.Model) -> dict[str, Array]:
     """The state that `model` carries, by input name. It is read only now."""
-    readers: tuple[Callable[[], dict[str, Array]], ...] = model.meta.get(_STATE, ())
-    return {name: array for reader in readers for name, array in reader().items()}
+    readers: tuple[_Reader, ...] = model.meta.get(_STATE, ())
+    arrays = {name: array for reader in readers for name, array in reader().items()}
+    return arrays and fresh_optimizer_state(model) | arrays
 
 
-def attach(model: ir.Model, tensors: Mapping[str, ir.TensorProtocol]) -> None:
-    _add_reader(model, lambda: {name: read(tensor) for name, tensor in tensors.items()})
+def starting_file(model: ir.Model) -> StateFile:
+    step = manifest.step_of(model)
+    return StateFile(carried_by(model), step.source if step else None)
+
+
+def fresh_optimizer_state(model: ir.Model) -> dict[str, Array]:
+    arrays, inputs = {}, {value.name: value for value in model.graph.inputs}
+    for transform in manifest.read(model):
+        for name in transform.ports(manifest.Role.OPTIMIZER).values():
+            value, fill = inputs.get(name), transform.step.fills.get(name) if transform.step else None
+            if value is not None and value.shape is not None and value.dtype is not None and value.shape.is_static():
+                shape, dtype = value.shape.numpy(), value.dtype.numpy()
+                arrays[name] = np.full(shape, fill, dtype) if fill else np.zeros(shape, dtype)
+    return arrays
+
+
+def attach(model: ir.Model, tensors: Mapping[ir.Value, ir.TensorProtocol]) -> None:
+    """Make these tensors the starting values of these inputs."""
+    typed = [(value.name or "", tensor, (value.dtype or tensor.dtype).numpy()) for value, tensor in tensors.items()]
+    if typed:
+        _add_reader(model, lambda: {name: read(tensor).astype(dtype, copy=False) for name, tensor, dtype in typed})
 
 
 def attach_file(model: ir.Model, path: Path) -> None:
     if manifest.KEY in model.metadata_props and path.is_file() and manifest.state_inputs(model):
-        _add_reader(model, lambda: read_file(path))
+        _add_reader(model, lambda: read_file(path).arrays)
 
 
-def read_file(path: Path) -> dict[str, Array]:
+def inherit(model: ir.Model, other: ir.Model | None) -> None:
+    """Make `model` carry all the state of `other`, in place of its own."""
+    model.meta[_STATE] = () if other is None else (lambda: carried_by(other),)
+
+
+def read_file(path: Path) -> StateFile:
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            header = json.loads((file.metadata() or {}).get(manifest.KEY, "{}"))
+            header = dict(json.loads((file.metadata() or {}).get(manifest.KEY, "{}")))
             if header.get("format", FORMAT) > FORMAT:
                 raise FileError(f"{path} is in state format {header['format']}. Upgrade onnx-autodiff to read it.")
-            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-    except (OSError, ValueError, safetensors.SafetensorError) as error:
-        raise FileError(f"cannot read the state file {path}: {error}. Run `grad` again to write it anew.") from error
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+    except (OSError, ValueError, TypeError, safetensors.SafetensorError) as error:
+        remedy = "Give a safetensors file that `grad` or `fit` wrote"
+        raise FileError(f"cannot read the state file {path}: {error}. {remedy}.") from error
+    return StateFile(arrays, header.get("source"), header.get("progress"))
 
 
-def write_file(arrays: Mapping[str, Array], path: Path) -> None:
-    contiguous = {name: np.require(array, requirements="C") for name, array in arrays.items()}
-    # One key only: safetensors writes several in no fixed order, and the bytes must repeat.
-    metadata = {manifest.KEY: json.dumps({"format": FORMAT})}
+def write_file(file: StateFile, path: Path) -> None:
+    contiguous = {name: np.require(array, requirements="C") for name, array in file.arrays.items()}
+    header = {"format": FORMAT, "source": file.source, "progress": file.progress}
     try:
-        safetensors.numpy.save_file(contiguous, path, metadata)
+        # One key only: safetensors writes several in no fixed order, and the bytes must repeat.
+        safetensors.numpy.save_file(contiguous, path, {manifest.KEY: json.dumps(header)})
     except safetensors.SafetensorError as error:
         raise OSError(None, str(error)) from error
 
 
-def _add_reader(model: ir.Model, reader: Callable[[], dict[str, Array]]) -> None:
+def _add_reader(model: ir.Model, reader: _Reader) -> None:
     model.meta[_STATE] = (*model.meta.get(_STATE, ()), reader)

@@ -7,7 +7,7 @@ finishes one layer before it starts the next, which halves the peak memory.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
 
@@ -16,11 +16,16 @@ from onnx_autodiff.graph.scopes import reads
 
 def order_sinks(graph: ir.Graph, results: Mapping[ir.Value, ir.Value]) -> None:
     """`results` maps each new output to the forward value that it is the gradient of."""
+    rank = {value: index for index, value in enumerate(in_order_of_use(graph, results.values()))}
+    for output in sorted(results, key=lambda output: rank[results[output]]):
+        sink = output.producer()
+        if sink is not None and not any(value.uses() for value in sink.outputs):
+            graph.append(sink)
+
+
+def in_order_of_use(graph: ir.Graph, values: Iterable[ir.Value]) -> list[ir.Value]:
     first_use: dict[ir.Value, int] = {}
     for position, node in enumerate(graph):
         for value in reads(node):
             first_use.setdefault(value, position)
-    for output in sorted(results, key=lambda output: first_use.get(results[output], 0)):
-        sink = output.producer()
-        if sink is not None and not any(value.uses() for value in sink.outputs):
-            graph.append(sink)
+    return sorted(values, key=lambda value: first_use.get(value, 0))

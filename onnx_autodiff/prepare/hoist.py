@@ -18,14 +18,15 @@ def hoist_weights(model: ir.Model) -> None:
     names = Namespace(map(name_of, defined_in(main)))
     hoisted: dict[int, ir.Value] = {}
 
-    def initializer(name: str, tensor: ir.TensorProtocol) -> ir.Value:
+    def initializer(name: str, old: ir.Value, tensor: ir.TensorProtocol) -> ir.Value:
         value = ir.Value(name=names.claim(name), const_value=shallow_copy(tensor))
+        value.meta.update(old.meta)
         main.register_initializer(value)
         return value
 
     for graph in list(nested(main))[1:]:
         for value, tensor in _stored_floats(graph):
-            _replace(value, initializer(name_of(value), tensor), graph)
+            _replace(value, initializer(name_of(value), value, tensor), graph)
 
     # A function's weights become extra parameters, of it and of each function that leads to it.
     extra: dict[ir.OperatorIdentifier, list[ir.Value]] = {}
@@ -36,7 +37,7 @@ def hoist_weights(model: ir.Model) -> None:
                 if tensor.shape.rank():
                     # The copies of a specialised function share their tensors, and so stay tied.
                     if id(tensor) not in hoisted:
-                        hoisted[id(tensor)] = initializer(f"{function.name}.{value.name}", tensor)
+                        hoisted[id(tensor)] = initializer(f"{function.name}.{value.name}", value, tensor)
                     _replace(value, _parameter(hoisted[id(tensor)], parameters), graph)
         for node in walk(function):
             if weights := extra.get(node.op_identifier()):

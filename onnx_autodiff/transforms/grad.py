@@ -5,13 +5,13 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import overload
+from typing import Literal, overload
 
 import onnx
 import onnx_ir as ir
 
 from onnx_autodiff import targets
-from onnx_autodiff.emit.builder import Builder
+from onnx_autodiff.emit.builder import Builder, current_builder
 from onnx_autodiff.emit.tensor import Tensor, constant
 from onnx_autodiff.engine import cotangents
 from onnx_autodiff.engine.call import complete_calls
@@ -24,17 +24,23 @@ from onnx_autodiff.graph.proto import to_proto
 from onnx_autodiff.graph.scopes import name_of
 from onnx_autodiff.shapes.facts import Kind, facts_of
 from onnx_autodiff.strategy import Strategy
-from onnx_autodiff.transforms.interface import Interface
+from onnx_autodiff.training.step import LossScale
 from onnx_autodiff.transforms.options import GradOptions
 from onnx_autodiff.transforms.plan import Plan, make_plan
+from onnx_autodiff.transforms.split import split_step
 from onnx_autodiff.transforms.summary import Summary, summarise
+from onnx_autodiff.transforms.update import Optimizer
 
 
 @overload
-def grad(model: onnx.ModelProto, **options: object) -> onnx.ModelProto: ...
+def grad(model: onnx.ModelProto, *, split: Literal[False] = False, **options: object) -> onnx.ModelProto: ...
 @overload
-def grad(model: PathLike | ir.Model, **options: object) -> ir.Model: ...
-def grad(model: ModelLike, **options: object) -> ir.Model | onnx.ModelProto:
+def grad(model: PathLike | ir.Model, *, split: Literal[False] = False, **options: object) -> ir.Model: ...
+@overload
+def grad(model: onnx.ModelProto, *, split: Literal[True], **options: object) -> tuple[onnx.ModelProto, onnx.ModelProto]: ...
+@overload
+def grad(model: PathLike | ir.Model, *, split: Literal[True], **options: object) -> tuple[ir.Model, ir.Model]: ...
+def grad(model: ModelLike, *, split: bool = False, **options: object) -> object:
     """A copy of `model` that also takes a seed `y_grad` for each `y` in `of`, and gives `x_grad` for each `x` in `wrt`.
 
     The options are those of the command, with `_` for `-`. One that repeats takes a list.
@@ -55,6 +61,9 @@ def grad(model: ModelLike, **options: object) -> ir.Model | onnx.ModelProto:
         target: "onnxruntime" or "popart".
         dim: Sizes for symbolic dimensions, as "batch=8".
         input_shape: Shapes for inputs, as "x:2,3".
+        loss: Terms of a loss, as "[OUTPUT=]KIND[*WEIGHT]". The model then takes targets instead of seeds.
+        optimizer: Such as "adamw". The model is then a whole training step. docs/training.md has its other options.
+        split: Return a step as two models: the gradient, and the update.
 
     Raises:
         AutodiffError: The file or an option is bad, or a gradient cannot be built. The message lists every cause.
@@ -62,7 +71,11 @@ def grad(model: ModelLike, **options: object) -> ir.Model | onnx.ModelProto:
     derived, summary = build_gradient(model, GradOptions.of_keywords(**options))
     for message in summary.warnings:
         warnings.warn(message, AutodiffWarning, stacklevel=2)
-    return to_proto(derived) if isinstance(model, onnx.ModelProto) else derived
+    return tuple(like(model, half) for half in split_step(derived)) if split else like(model, derived)
+
+
+def like(source: ModelLike, derived: ir.Model) -> ir.Model | onnx.ModelProto:
+    return to_proto(derived) if isinstance(source, onnx.ModelProto) else derived
 
 
 def build_gradient(source: ModelLike, options: GradOptions) -> tuple[ir.Model, Summary]:
@@ -72,41 +85,60 @@ def build_gradient(source: ModelLike, options: GradOptions) -> tuple[ir.Model, S
 def carry_out(plan: Plan, options: GradOptions) -> tuple[ir.Model, Summary]:
     if plan.blockers:
         raise NotDifferentiableError(plan.blockers)
-    model, interface = plan.model, Interface(plan.model)
-    resolved = {"wrt": plan.wrt, "of": plan.of, "stop_gradient": plan.stopped, "expose": plan.exposed}
-    record = vars(options) | {option: [name_of(value) for value in values] for option, values in resolved.items()}
-    record |= {"callees": list(options.callees or ()), "rules": [Path(file).name for file in options.rules]}
-    summary = summarise(plan)
-
+    model, interface, summary, record = plan.model, plan.interface, summarise(plan), _record(plan, options)
+    optimizer = Optimizer(plan, options) if options.optimizer else None
     if options.weights == "inputs":
-        interface.feed_weights(plan.wrt)
+        interface.feed_stored(plan.wrt, Role.WEIGHT)
     for value in plan.exposed:
         interface.expose(value)
     engine = Differentiator(plan.activity, Strategy(options.stitch))
     with Builder(model, model.graph).active() as builder:
-        seeds = list(_seeds(plan, options, interface, builder))
-        totals = engine.sweep(model.graph, seeds)
-        gradients = {}
+        totals = engine.sweep(model.graph, list(_seeds(plan, options, optimizer.scale if optimizer else None)))
+        gradients, sinks = {}, {}
         for value in plan.wrt:
             builder.work_for(name_of(value), "grad")
             if value in plan.activity and value not in totals:
                 summary.warnings.append(
                     f"the gradient of '{value.name}' is zero: the operators that read it ignore it."
                 )
-            total = totals[value] if value in totals else cotangents.zeros(Tensor(value))
-            gradients[interface.add_output(total, Role.GRADIENT, value, "grad")] = value
+            gradients[value] = totals[value] if value in totals else cotangents.zeros(Tensor(value))
+            if optimizer is None:
+                sinks[interface.add_derivative(gradients[value], value)] = value
+        if optimizer is not None:
+            optimizer.add_update(gradients)
     complete_calls(model)
     summary = summary.with_subgraphs(engine)
-    targets.finish(model, gradients, options.target)
-    manifest.append(model, manifest.Transform("grad", record, tuple(interface.inputs), tuple(interface.outputs)))
+    targets.finish(model, sinks, options.target)
+    ports = tuple(interface.inputs), tuple(interface.outputs)
+    manifest.append(model, manifest.Transform("grad", record, *ports, optimizer.record() if optimizer else None))
     return model, summary.with_interface(model)
 
 
-def _seeds(
-    plan: Plan, options: GradOptions, interface: Interface, builder: Builder
-) -> Iterator[tuple[ir.Value, Tensor]]:
+def _record(plan: Plan, options: GradOptions) -> dict[str, object]:
+    """The options, with each selector resolved to the names that it matched."""
+    resolved = {
+        "wrt": plan.wrt,
+        "of": plan.of,
+        "stop_gradient": plan.stopped,
+        "expose": plan.exposed,
+        "no_decay": plan.undecayed,
+    }
+    return {
+        **vars(options),
+        **{option: [name_of(value) for value in values] for option, values in resolved.items()},
+        "weights": options.weights or ("inputs" if options.optimizer else "embedded"),
+        "loss": list(map(str, plan.terms)),
+        "callees": list(options.callees or ()),
+        "rules": [Path(file).name for file in options.rules],
+    }
+
+
+def _seeds(plan: Plan, options: GradOptions, scale: LossScale | None) -> Iterator[tuple[ir.Value, Tensor]]:
     for y in plan.of:
-        builder.work_for(name_of(y), "grad")
+        current_builder().work_for(name_of(y), "grad")
         facts = facts_of(y)
         is_own_loss = not options.of and len(plan.of) == 1 and facts.rank == 0 and facts.kind is Kind.TENSOR
-        yield y, constant(1, facts.dtype) if is_own_loss else interface.add_seed(y)
+        if scale is not None:
+            yield y, scale.factor.cast(facts.dtype)
+        else:
+            yield y, constant(1, facts.dtype) if plan.terms or is_own_loss else plan.interface.add_seed(y)

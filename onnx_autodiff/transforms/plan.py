@@ -10,8 +10,10 @@ import onnx_ir as ir
 from onnx_autodiff import targets
 from onnx_autodiff.engine import diagnosis
 from onnx_autodiff.engine.activity import Activity, expand_active
+from onnx_autodiff.engine.interface import Interface
 from onnx_autodiff.errors import Blocker, UsageError
 from onnx_autodiff.graph.load import ModelLike
+from onnx_autodiff.graph.scopes import name_of
 from onnx_autodiff.prepare.branches import inline_decided_branches
 from onnx_autodiff.prepare.pipeline import prepare, refresh_facts
 from onnx_autodiff.prepare.select import INPUTS, WEIGHTS, Catalogue
@@ -21,8 +23,14 @@ from onnx_autodiff.primitives.stop import stop_gradient
 from onnx_autodiff.rules.files import load_rules
 from onnx_autodiff.shapes.facts import facts_of
 from onnx_autodiff.shapes.infer import mark_variable
+from onnx_autodiff.training.homes import fingerprint
+from onnx_autodiff.training.mode import Mode
+from onnx_autodiff.training.objective import Term, add_loss, parse_terms
+from onnx_autodiff.training.ties import seemingly_merged
+from onnx_autodiff.training.variables import Variables
 from onnx_autodiff.transforms.callees import supply
 from onnx_autodiff.transforms.options import GradOptions
+from onnx_autodiff.transforms.untied import untied
 
 FROZEN = "frozen"
 
@@ -48,16 +56,28 @@ class Plan:
     activity: Activity
     blockers: list[Blocker]
     warnings: list[str]
+    interface: Interface
+    variables: Variables
+    mode: Mode
+    terms: list[Term]
+    undecayed: list[ir.Value]
+    fingerprint: str
 
 
 def make_plan(source: ModelLike, options: GradOptions) -> Plan:
     load_rules(options.rules)
-    model = prepare(source, options.dim, options.input_shape)
+    model = prepare(untied(source, options), options.dim, options.input_shape)
     targets.admit(model, options.target)
     supply(model, options.callees or {})
+    identity, interface = fingerprint(model) if options.optimizer else "", Interface(model)
+    variables = Variables(interface)
+    mode = Mode(model, variables, options)
+    mode.set_dropout()
     catalogue = Catalogue(model)
     of = _in_main_graph(model, "--of", _floats("--of", _select(catalogue, "--of", options.of, catalogue.outputs)))
     of = of or catalogue.outputs
+    if terms := parse_terms(options, catalogue, of):
+        of = [term.output for term in terms]
     if not of:
         raise NothingToDifferentiate("the model has no float output", "Name an inner value with --of")
     exposed = _in_main_graph(model, "--expose", _select(catalogue, "--expose", options.expose))
@@ -68,27 +88,42 @@ def make_plan(source: ModelLike, options: GradOptions) -> Plan:
         stop_gradient(value, model)
     if options.straight_through:
         pass_straight_through(model)
+    if terms:
+        of = [add_loss(model, interface, terms, options)]
 
     usual = [*catalogue.weights, *catalogue.inputs]
     frozen = set(_select(catalogue, "--freeze", options.freeze, usual))
     named = set(_select(catalogue, "--wrt", [s for s in options.wrt if s not in (WEIGHTS, INPUTS)], usual))
     candidates = _in_main_graph(model, "--wrt", _floats("--wrt", _select(catalogue, "--wrt", options.wrt, usual)))
-    if not options.wrt:
-        has_weights = not _analyse(model, catalogue.weights, of).useful.isdisjoint(catalogue.weights)
+    by_weights = None if options.wrt else _analyse(model, catalogue.weights, of)
+    if by_weights is not None:
+        has_weights = options.optimizer or not by_weights.useful.isdisjoint(catalogue.weights)
         candidates = catalogue.weights if has_weights else catalogue.inputs or catalogue.weights
     chosen = [value for value in candidates if value not in frozen]
     if not chosen:
         cause = "--freeze leaves nothing" if candidates else "the model has no weight and no float input"
         raise NothingToDifferentiate(f"{cause} to differentiate", "Choose values with --wrt")
 
-    activity = _analyse(model, chosen, of)
+    if options.optimizer and (loose := [value for value in chosen if value not in catalogue.stored]):
+        raise UsageError(f"--optimizer trains stored weights, and '{loose[0].name}' is none. Leave it out of --wrt.")
+
+    activity = by_weights if by_weights is not None and chosen == catalogue.weights else _analyse(model, chosen, of)
+    if mode.set_batch_norm(activity):
+        refresh_facts(model)
+        activity = _analyse(model, chosen, of)
     wrt = [value for value in chosen if value in activity or value in named]
     skipped: dict[ir.Value, str] = {value: FROZEN for value in candidates if value in frozen}
     skipped |= {value: NotAWeight.UNREACHED for value in chosen if value not in activity and value not in named}
     if not options.wrt or WEIGHTS in options.wrt:
         skipped |= {value: reason for value, reason in catalogue.stored.items() if reason and value not in named}
+    skipped = {value: reason for value, reason in skipped.items() if value not in variables}
 
-    blockers, warnings = diagnosis.blockers(activity), diagnosis.flat_warnings(activity)
+    blockers, warnings = diagnosis.blockers(activity), [*diagnosis.flat_warnings(activity), *mode.warnings]
+    if merged := seemingly_merged((value for value in wrt if value in catalogue.stored), catalogue):
+        warnings.append(
+            f"the exporter may have merged equal weights into {diagnosis.some(map(name_of, merged))}: "
+            "several layers read each, and share one gradient. Separate them with --untie, as in --untie @weights."
+        )
     lost = [value for value in wrt or chosen if value not in activity]
     if lost and options.allow_zero:
         wrt, skipped = wrt or chosen, {value: why for value, why in skipped.items() if value not in lost}
@@ -96,7 +131,26 @@ def make_plan(source: ModelLike, options: GradOptions) -> Plan:
     else:
         remedy = "Leave it out of --wrt, or accept zeros with --allow-zero"
         blockers += [diagnosis.unreached(value, activity, remedy) for value in lost]
-    return Plan(model, catalogue, wrt, of, stopped, exposed, skipped, activity, blockers, warnings)
+    exempt = set(_select(catalogue, "--no-decay", options.no_decay, catalogue.weights))
+    undecayed = [value for value in wrt if value in exempt]
+    return Plan(
+        model,
+        catalogue,
+        wrt,
+        of,
+        stopped,
+        exposed,
+        skipped,
+        activity,
+        blockers,
+        warnings,
+        interface,
+        variables,
+        mode,
+        terms,
+        undecayed,
+        identity,
+    )
 
 
 def _select(

@@ -11,6 +11,8 @@ from onnx_autodiff.graph.load import ModelLike, working_copy
 from onnx_autodiff.graph.scopes import defined_in
 from onnx_autodiff.graph.tensors import Array, read, stored_tensor
 from onnx_autodiff.prepare.pipeline import prepare
+from onnx_autodiff.training.options import TrainingOptions
+from onnx_autodiff.transforms.untied import untied
 
 
 def initial_state(derived: ModelLike, source: ModelLike | None = None) -> dict[str, Array]:
@@ -23,10 +25,13 @@ def initial_state(derived: ModelLike, source: ModelLike | None = None) -> dict[s
     inputs = manifest.state_inputs(model)
     arrays = state.carried_by(model)
     if source is not None:
-        original = prepare(source)
+        original = prepare(untied(source, _untying_of(model)))
+        types = {value.name: value.dtype.numpy() for value in model.graph.inputs if value.dtype is not None}
         stored = {value.name: stored_tensor(value) for value in defined_in(original.graph)}
-        arrays |= state.carried_by(original)
-        arrays |= {name: read(tensor) for weight, name in inputs.items() if (tensor := stored.get(weight)) is not None}
+        arrays |= state.carried_by(original) | state.fresh_optimizer_state(model)
+        for weight, name in inputs.items():
+            if (tensor := stored.get(weight)) is not None:
+                arrays[name] = read(tensor).astype(types[name], copy=False)
     for name in inputs.values():
         if name not in arrays:
             is_proto = isinstance(derived, onnx.ModelProto)
@@ -39,3 +44,8 @@ def initial_state(derived: ModelLike, source: ModelLike | None = None) -> dict[s
             )
             raise UsageError(f"there is no starting state for '{name}': {lack}. Pass the original model as `source`.")
     return {name: arrays[name] for name in inputs.values()}
+
+
+def _untying_of(derived: ir.Model) -> TrainingOptions:
+    options = next((transform.options for transform in reversed(manifest.read(derived))), {})
+    return TrainingOptions(**{name: options[name] for name in ("untie", "loss", "optimizer") if options.get(name)})

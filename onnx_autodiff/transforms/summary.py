@@ -13,6 +13,7 @@ from onnx_autodiff.graph import manifest
 from onnx_autodiff.graph.scopes import name_of, places
 from onnx_autodiff.shapes.dims import Symbolic
 from onnx_autodiff.shapes.facts import Kind, facts_of
+from onnx_autodiff.training.objective import notes_on
 from onnx_autodiff.transforms.plan import Plan
 
 
@@ -52,6 +53,7 @@ class Summary:
     of: list[ValueInfo]
     skipped: list[Skipped]
     warnings: list[str]
+    notes: list[str]
     inputs: list[ValueInfo] = field(default_factory=list)
     outputs: list[ValueInfo] = field(default_factory=list)
     subgraphs: list[Stitching] = field(default_factory=list)
@@ -87,6 +89,7 @@ def summarise(plan: Plan) -> Summary:
         of=[describe(value, role(value)) for value in plan.of],
         skipped=[Skipped(name_of(value), str(reason)) for value, reason in plan.skipped.items()],
         warnings=plan.warnings,
+        notes=notes_on(plan.terms),
     )
 
 

@@ -1,0 +1,29 @@
+"""`onnx-autodiff export`"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from ..options import FILE, json_option
+from ..render import counted, print_json, print_line
+
+
+@click.command()
+@click.argument("model", type=FILE)
+@click.argument("state", type=FILE)
+@click.option("-o", "--output", type=FILE, required=True, help="The file to write.")
+@json_option
+def export(model: Path, state: Path, output: Path, as_json: bool) -> None:
+    """Write the source MODEL for inference, with the trained weights of STATE in it."""
+    from onnx_autodiff.graph.save import check_destination, save
+    from onnx_autodiff.transforms.export import build_export
+
+    check_destination(output, [model, state])
+    exported, replaced = build_export(model, state)
+    files = list(map(str, save(exported, output)))
+    if as_json:
+        print_json({"files": files, "replaced": replaced})
+    else:
+        print_line(f"Wrote {', '.join(files)}, with {counted(len(replaced), 'trained tensor')}.", "bold green")

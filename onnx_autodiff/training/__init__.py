@@ -1,0 +1,1 @@
+"""What turns a gradient model into a training step: losses, training mode and optimizers."""

@@ -1,0 +1,157 @@
+"""Putting Dropout and BatchNormalization into training mode, or out of it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Container, Iterator
+
+import onnx_ir as ir
+
+from onnx_autodiff.emit.arrays import count, dim, divide_by_count, reshape, scalar, widened
+from onnx_autodiff.emit.call import Call
+from onnx_autodiff.emit.control import inline
+from onnx_autodiff.emit.rewrite import Replacement, rewrite
+from onnx_autodiff.emit.tensor import Tensor, constant, op
+from onnx_autodiff.engine.diagnosis import some
+from onnx_autodiff.graph.manifest import Role
+from onnx_autodiff.graph.names import origin_of
+from onnx_autodiff.graph.randomness import draws
+from onnx_autodiff.graph.scopes import all_nodes, operator_name, subgraphs, walk
+from onnx_autodiff.graph.tensors import stored_tensor
+from onnx_autodiff.passes.names import make_names_unique
+from onnx_autodiff.prepare.expand.registry import expand
+from onnx_autodiff.prepare.pipeline import refresh_facts
+from onnx_autodiff.training.masks import keep_mask, key_of
+from onnx_autodiff.training.options import TrainingOptions
+from onnx_autodiff.training.variables import Variable, Variables
+
+BATCH_NORM = "BatchNormalization"
+
+
+class Mode:
+    """After its rewrites, `statistics` has the new value of each running statistic."""
+
+    def __init__(self, model: ir.Model, variables: Variables, options: TrainingOptions) -> None:
+        self._model, self._variables, self._options = model, variables, options
+        self.statistics: dict[Variable, Tensor] = {}
+        self.warnings: list[str] = []
+
+    def set_dropout(self) -> None:
+        model, choice = self._model, self._options.dropout
+        if choice == "off":
+            rewrite(model, _nodes(model, "Dropout"), "mode", _keep_all)
+        elif self._options.optimizer:
+            self._bring_into_view()
+            if choice == "on" and not _nodes(model, "Dropout"):
+                self.warnings.append("--dropout on has no effect: the model has no Dropout node.")
+            trips = {node: counters for node, counters in _with_trips(model.graph, ()) if self._drops(node)}
+            numbers = itertools.count()
+            rewrite(model, trips, "mode", lambda n: self._drop(n, [constant(next(numbers)), *trips[n.node]]))
+
+    def set_batch_norm(self, active: Container[ir.Value]) -> bool:
+        """A node trains if its scale or its bias does. Returns whether any node was changed."""
+        if not self._options.optimizer and self._options.batchnorm is None:
+            return False
+        nodes = _nodes(self._model, BATCH_NORM)
+        wanted = [n for n in nodes if self._options.batchnorm != "frozen" and any(v in active for v in n.inputs[1:3])]
+        trained = {node: stored for node in wanted if (stored := self._stored_statistics(node))}
+        if stuck := [origin_of(node) for node in wanted if node not in trained]:
+            self.warnings.append(
+                f"{BATCH_NORM} at {some(stuck)} keeps its statistics: it lies in a subgraph, or they are not stored."
+            )
+        state = self._variables.of_stored(dict.fromkeys(itertools.chain(*trained.values())), Role.STATISTIC)
+
+        def replacement(n: Call) -> Replacement:
+            return self._normalize(n, *(state[value] for value in trained[n.node])) if n.node in trained else _frozen(n)
+
+        rewrite(self._model, nodes, "mode", replacement)
+        return bool(nodes)
+
+    def _drops(self, node: ir.Node) -> bool:
+        return operator_name(node) == "Dropout" and (self._options.dropout == "on" or draws(node))
+
+    def _bring_into_view(self) -> None:
+        """Each call needs masks and statistics of its own, and each step of a Scan its number."""
+        model = self._model
+
+        def holds_mode(node: ir.Node) -> bool:
+            callee = model.functions.get(node.op_identifier())
+            inside = [*(callee or ()), *(inner for graph in subgraphs(node) for inner in graph)]
+            return any(self._drops(inner) or inner.op_type == BATCH_NORM or holds_mode(inner) for inner in inside)
+
+        while node := next((n for n in walk(model.graph) if n.op_type not in ("If", "Loop") and holds_mode(n)), None):
+            if (callee := model.functions.get(node.op_identifier())) is None:
+                expand(model, [node])
+            else:
+                calls = [call for call in walk(model.graph) if call.op_identifier() == node.op_identifier()]
+                rewrite(model, calls, "mode", lambda n, body=callee.graph: inline(body, n.inputs))  # type: ignore[misc]
+            if node.graph is not None:
+                break
+            make_names_unique(model)
+            refresh_facts(model)
+
+    def _drop(self, n: Call, place: list[Tensor]) -> Replacement:
+        x, ratio, training = n.inputs[0], n.optional(1), n.optional(2)
+        ratio = constant(0.5) if ratio is None else scalar(ratio).cast(ir.DataType.FLOAT)
+        if training is not None and training.numbers is None and self._options.dropout != "on":
+            ratio = ratio * scalar(training).cast(ratio.dtype)
+        counters = ["seed", "step", *["accumulated"] * (self._options.accumulate > 1)]
+        keep = keep_mask(x, key_of([*(self._variables.shared(name).start for name in counters), *place]), ratio)
+        return x * (keep.cast(x.dtype) / (1 - ratio.cast(x.dtype))), keep
+
+    def _stored_statistics(self, node: ir.Node) -> list[ir.Value] | None:
+        sources = [_behind_copies(value) for value in node.inputs[3:] if value is not None]
+        is_carried = node.graph is self._model.graph and all(stored_tensor(value) is not None for value in sources)
+        return sources if is_carried else None
+
+    def _normalize(self, n: Call, running_mean: Variable, running_variance: Variable) -> Replacement:
+        """Not the operator's training mode, which in onnxruntime overwrites the statistics that it is given."""
+        (x, scale, bias, *given), momentum = n.inputs, n.float("momentum")
+        channels, size = count(scale), dim(x, 0) * count(x, 2)
+        columns = reshape(widened(x), dim(x, 0), channels, count(x, 2))
+
+        def average(t: Tensor) -> Tensor:
+            by_example = (
+                reshape(t, dim(x, 0), channels) if t.shape and t.shape[2] == 1 else op.ReduceSum(t, [2], keepdims=0)
+            )
+            return divide_by_count(op.ReduceSum(by_example, [0], keepdims=0), size)
+
+        mean = average(columns)
+        centred = columns - reshape(mean, channels, 1)
+        variance = average(centred * centred)
+        number = scalar(size).cast(variance.dtype)
+        unbiased = variance * (number / op.Max(number - 1, 1))  # As PyTorch keeps it.
+        for statistic, observed in ((running_mean, mean), (running_variance, unbiased)):
+            so_far = self.statistics.get(statistic, statistic.start)
+            self.statistics[statistic] = so_far * momentum + observed.cast(so_far.dtype) * (1 - momentum)
+        batch = (statistic.cast(like.dtype) for statistic, like in zip((mean, variance), given))
+        following = (self.statistics[s].cast(like.dtype) for s, like in zip((running_mean, running_variance), given))
+        return op.BatchNormalization(x, scale, bias, *batch, epsilon=n.float("epsilon")), *following
+
+
+def _nodes(model: ir.Model, operator: str) -> list[ir.Node]:
+    return [node for node in all_nodes(model) if operator_name(node) == operator]
+
+
+def _with_trips(graph: ir.Graph, trips: tuple[Tensor, ...]) -> Iterator[tuple[ir.Node, tuple[Tensor, ...]]]:
+    """Each node, with the counters of the Loops around it."""
+    for node in graph:
+        yield node, trips
+        for body in subgraphs(node):
+            yield from _with_trips(body, (*trips, Tensor(body.inputs[0])) if node.op_type == "Loop" else trips)
+
+
+def _keep_all(n: Call) -> Replacement:
+    return op.Dropout.outputs(len(n.outputs), n.inputs[0]) if draws(n.node) else None
+
+
+def _frozen(n: Call) -> Replacement:
+    if not n.int("training_mode"):
+        return None
+    return op.BatchNormalization(*n.inputs, epsilon=n.float("epsilon")), *n.inputs[3:]
+
+
+def _behind_copies(value: ir.Value) -> ir.Value:
+    while (producer := value.producer()) is not None and producer.op_type == "Identity" and producer.inputs[0]:
+        value = producer.inputs[0]
+    return value

@@ -1,0 +1,121 @@
+"""`export`: the source model, with trained weights and statistics in place of its own."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import overload
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnx_autodiff.errors import UsageError
+from onnx_autodiff.graph import state as state_files
+from onnx_autodiff.graph.edit import graph_of, orphan, rewire
+from onnx_autodiff.graph.load import ModelLike, PathLike, working_copy
+from onnx_autodiff.graph.names import origin_of
+from onnx_autodiff.transforms.grad import like
+from onnx_autodiff.graph.scopes import all_nodes, is_used, operator_name
+from onnx_autodiff.graph.tensors import Array, stored_tensor
+from onnx_autodiff.prepare.expand.classical import LINEAR_MODELS
+from onnx_autodiff.training.homes import fingerprint, prepare_with_homes
+from onnx_autodiff.training.options import SLOTS
+from onnx_autodiff.training.ties import find_ties, untie
+
+StateLike = PathLike | Mapping[str, Array]
+
+_REMEDY = "Give the model that the step model was made from"
+
+
+@overload
+def export(model: onnx.ModelProto, state: StateLike) -> onnx.ModelProto: ...
+@overload
+def export(model: PathLike | ir.Model, state: StateLike) -> ir.Model: ...
+def export(model: ModelLike, state: StateLike) -> ir.Model | onnx.ModelProto:
+    """A copy of the source `model` for inference, holding the weights and statistics of `state`.
+
+    Args:
+        state: A state file, or arrays by the step model's input names. The optimizer's own state is ignored.
+
+    Raises:
+        AutodiffError: The state belongs to another model.
+    """
+    exported, _ = build_export(model, state)
+    return like(model, exported)
+
+
+def build_export(model: ModelLike, state: StateLike) -> tuple[ir.Model, list[str]]:
+    """Also returns the names of the tensors that were replaced."""
+    file = state_files.read_file(Path(state)) if isinstance(state, str | os.PathLike) else state_files.StateFile(state)
+    trained = {name: np.asarray(array) for name, array in file.arrays.items() if not _is_optimizers(name, file.arrays)}
+    if not trained:
+        raise UsageError("the state holds no weights. Give the file that `fit` wrote.")
+    source = working_copy(model)
+    untie(source, {value: copies for value, copies in find_ties(source).items() if trained.keys() & copies})
+    prepared, homes = prepare_with_homes(source)
+    if file.source not in (None, fingerprint(prepared)):
+        raise UsageError(f"the state was trained from a model with other weights. {_REMEDY}.")
+    attributes = {
+        f"{origin_of(node)}.{name}": (node, name)
+        for node in all_nodes(source)
+        for name in (node.attributes if operator_name(node) in LINEAR_MODELS else ())
+    }
+    for name, array in trained.items():
+        if name in homes:
+            _store(homes[name], name, array)
+        elif name in attributes:
+            _store_in_attribute(*attributes[name], name, array)
+        else:
+            raise UsageError(f"the state holds '{name}', which the model does not store. {_REMEDY}.")
+    _leave_training_mode(source)
+    return source, list(trained)
+
+
+def _is_optimizers(name: str, arrays: Mapping[str, Array]) -> bool:
+    weight, _, slot = name.rpartition(".")
+    return (weight == "optimizer" and np.ndim(arrays[name]) == 0) or (weight in arrays and slot in SLOTS)
+
+
+def _store(home: ir.Value, name: str, array: Array) -> None:
+    old = stored_tensor(home)
+    assert old is not None
+    _check_shape(name, array.shape, tuple(old.shape.numpy()))
+    tensor = ir.tensor(np.require(array, old.dtype.numpy(), "C"), old.dtype, name=old.name)
+    if (holder := home.producer()) is None:
+        home.const_value = tensor
+    elif "value" in holder.attributes:
+        holder.attributes.add(ir.AttrTensor("value", tensor))
+    else:
+        (literal,) = holder.attributes.values()
+        holder.attributes.add(ir.Attr(literal.name, literal.type, array.tolist()))
+
+
+def _store_in_attribute(node: ir.Node, attribute: str, name: str, array: Array) -> None:
+    _check_shape(name, (array.size,), (len(node.attributes[attribute].as_floats()),))
+    node.attributes.add(ir.AttrFloat32s(attribute, array.ravel().tolist()))
+
+
+def _check_shape(name: str, given: tuple[int, ...], stored: tuple[int, ...]) -> None:
+    if given != stored:
+        raise UsageError(f"'{name}' has shape {list(given)} in the state, but {list(stored)} in the model. {_REMEDY}.")
+
+
+def _leave_training_mode(model: ir.Model) -> None:
+    """A Dropout whose mode is an input stays as it is: that is the caller's choice."""
+    for node in all_nodes(model):
+        if operator_name(node) == "Dropout" and len(node.inputs) > 2 and not _is_fed(node.inputs[2], model):
+            node.resize_inputs(2 if node.inputs[1] is not None else 1)
+        elif operator_name(node) == "BatchNormalization" and len(node.outputs) > 1:
+            node.attributes.pop("training_mode", None)
+            y, *statistics = node.outputs
+            given = [*node.inputs[3:], *node.inputs[3:]]
+            node = rewire(node, node.inputs, [y])
+            for result, stored in zip(statistics, given):
+                if is_used(result):
+                    graph_of(node).insert_after(node, ir.Node("", "Identity", [stored], outputs=[orphan(result)]))
+
+
+def _is_fed(value: ir.Value | None, model: ir.Model) -> bool:
+    return value is not None and value in model.graph.inputs and not value.is_initializer()

@@ -1,0 +1,72 @@
+"""Joining a plan's gradients to the optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from onnx_autodiff.emit.builder import current_builder
+from onnx_autodiff.emit.tensor import Tensor
+from onnx_autodiff.graph import manifest
+from onnx_autodiff.graph.manifest import Role
+from onnx_autodiff.graph.names import ORIGIN
+from onnx_autodiff.graph.scopes import name_of
+from onnx_autodiff.passes.schedule import in_order_of_use
+from onnx_autodiff.shapes.facts import facts_of
+from onnx_autodiff.training.options import TrainingOptions
+from onnx_autodiff.training.step import LossScale, add_update
+from onnx_autodiff.training.variables import Variable
+from onnx_autodiff.transforms.plan import Plan
+
+
+class Optimizer:
+    """It is made before the backward pass, which starts from `scale`."""
+
+    def __init__(self, plan: Plan, options: TrainingOptions) -> None:
+        self._plan, self._options = plan, options
+        self._order = in_order_of_use(plan.model.graph, plan.wrt)
+        self._weights = plan.variables.of_stored(plan.wrt, Role.WEIGHT)
+        is_half = any(facts_of(value).dtype == ir.DataType.FLOAT16 for value in plan.activity.passing())
+        self.scale = LossScale(plan.variables) if is_half else None
+        self._gradients: dict[Variable, Tensor] = {}
+        self._statistics: dict[Variable, Tensor] = {}
+
+    def add_update(self, gradients: Mapping[ir.Value, Tensor]) -> None:
+        plan = self._plan
+        for value in self._order:
+            weight = self._weights[value]
+            current_builder().work_for(weight.name, "grad")
+            g = gradients[value].cast(weight.start.dtype)
+            self._gradients[weight] = _landmark(g if self.scale is None else self.scale.remove_from(g), weight, "grad")
+        self._statistics = {s: _landmark(new, s, "observed") for s, new in plan.mode.statistics.items()}
+        add_update(
+            plan.interface,
+            plan.variables,
+            self._gradients,
+            self._statistics,
+            options=self._options,
+            undecayed={self._weights[value] for value in plan.undecayed},
+            scale=self.scale,
+        )
+
+    def record(self) -> manifest.Step:
+        """Only a finished model has its final names."""
+        gradients, statistics = (
+            {variable.name: name_of(x.value) for variable, x in landmarks.items()}
+            for landmarks in (self._gradients, self._statistics)
+        )
+        plan = self._plan
+        return manifest.Step(
+            plan.fingerprint, self._options.hyperparameters(), plan.interface.fills, gradients, statistics
+        )
+
+
+def _landmark(x: Tensor, variable: Variable, suffix: str) -> Tensor:
+    """A copy that no clean-up removes, so that the model can be cut there."""
+    builder = current_builder()
+    node = builder.new_node("Identity", [x.value], {}, outputs=[variable.start.facts.without_content()])
+    del node.metadata_props[ORIGIN]
+    node.outputs[0].name = f"{variable.name}_{suffix}"
+    builder.place([node])
+    return Tensor(node.outputs[0])

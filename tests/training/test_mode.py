@@ -1,0 +1,95 @@
+"""Dropout and BatchNormalization in a step model."""
+
+import numpy as np
+import pytest
+
+from tests.support.models import parse, random
+from tests.training.loop import Steps
+
+ONES = np.ones(4096, np.float32)
+FUNCTION = '<domain: "local", opset_import: ["" : 21]> Drop (v, p, t) => (r) { r = Dropout(v, p, t) }'
+TWO_MASKS = {
+    "two nodes": "a = Dropout(m, ratio, on)  b = Dropout(m, ratio, on) }",
+    "two calls": f"a = local.Drop(m, ratio, on)  b = local.Drop(m, ratio, on) }} {FUNCTION}",
+    "two trips": """rows = Loop(two, on) <body = l (int64 i, bool c) => (bool d, float[4096] r) {
+        d = Identity(c)  r = Dropout(m, ratio, on) }>  a = Gather(rows, zero)  b = Gather(rows, one) }""",
+    "two steps of a Scan": """u = Unsqueeze(m, axes)  twice = Concat<axis = 0>(u, u)
+        rows = Scan(twice) <num_scan_inputs = 1, body = s (float[4096] v) => (float[4096] r) {
+        r = Dropout(v, ratio, on) }>  a = Gather(rows, zero)  b = Gather(rows, one) }""",
+}
+
+
+def dropping(nodes=TWO_MASKS["two nodes"], on=1, **options):
+    model = parse(
+        f"""g (float[4096] x) => (float[4096] a, float[4096] b)
+        <bool on = {{{on}}}, float ratio = {{0.25}}, int64 zero = {{0}}, int64 one = {{1}}, int64 two = {{2}},
+         int64[1] axes = {{0}}> {{ m = Mul(x, w)  {nodes}""",
+        w=ONES + np.linspace(0, 1e-3, 4096, dtype=np.float32),
+    )
+    return Steps(model, loss=["a=sum", "b=sum"], optimizer="sgd", **options)
+
+
+@pytest.mark.parametrize("nodes", TWO_MASKS.values(), ids=TWO_MASKS)
+@pytest.mark.parametrize("stitch", ["safe-add-fwd-outputs", "recompute-all-non-inputs"])
+def test_each_use_has_its_own_mask_and_the_backward_pass_has_the_same(nodes, stitch):
+    steps = dropping(nodes, stitch=stitch)
+    before, results = steps.state["w"], steps(1, x=ONES)
+    a, b = (results[name] != 0 for name in "ab")
+    assert abs(a.mean() - 0.75) < 0.03 and abs(np.corrcoef(a, b)[0, 1]) < 0.06
+    np.testing.assert_allclose(results["a"], before * a / 0.75, rtol=1e-6)
+    np.testing.assert_allclose(before - steps.state["w"], (1.0 * a + b) / 0.75, atol=1e-6)
+
+
+def test_masks_are_independent_across_places_steps_and_seeds():
+    steps, masks = dropping(accumulate=2), []
+    for seed in range(4):
+        steps.state = steps.state | {"optimizer.seed": np.array(seed, np.int32), "optimizer.step": np.array(0, np.int32)}
+        masks += [steps(0, x=ONES)["a"] != 0 for _ in range(10)]
+    assert abs(np.mean(masks) - 0.75) < 0.005
+    assert abs(np.corrcoef(masks) - np.eye(40)).max() < 0.07
+    centred = np.array(masks) - 0.75
+    assert max(abs((centred[:, lag:] * centred[:, :-lag]).mean()) for lag in range(1, 300)) / 0.1875 < 0.012
+
+
+def test_the_state_decides_the_mask():
+    first, second = dropping(), dropping()
+    first(x=ONES)
+    second.state = first.state
+    np.testing.assert_array_equal(first(x=ONES)["a"], second(x=ONES)["a"])
+
+
+@pytest.mark.parametrize(("on", "override", "drops"), [(0, None, False), (0, "on", True), (1, "off", False)])
+def test_the_file_decides_unless_overridden(on, override, drops):
+    assert (dropping(on=on, dropout=override)(x=ONES)["a"] == 0).any() == drops
+
+
+def normalizing(attributes="", outputs="y", **options):
+    model = parse(
+        f"""g (float[N, 2] x) => (float[N, 2] y) {{
+            m = Mul(x, w)  {outputs} = BatchNormalization{attributes}(m, scale, bias, mean, var) }}""",
+        **{name: np.float32([value, value]) for name, value in dict(w=1, scale=1, bias=0, mean=0, var=1).items()},
+    )
+    return Steps(model, loss="mse", optimizer="sgd", **options)
+
+
+FORMS = [("", "y"), ("<training_mode = 1>", "y, new_mean, new_var")]
+DATA = {"x": random(6, 2) * 3 + 5, "target": random(6, 2, seed=1)}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_batch_statistics_are_used_and_tracked(form):
+    steps, x = normalizing(*form), DATA["x"]
+    np.testing.assert_allclose(steps(**DATA)["y"], (x - x.mean(0)) / x.std(0), atol=1e-5)
+    np.testing.assert_allclose(steps.state["mean"], 0.1 * x.mean(0), rtol=1e-5)
+    np.testing.assert_allclose(steps.state["var"], 0.9 + 0.1 * x.var(0, ddof=1), rtol=1e-5)
+    before = steps.state
+    steps(**DATA | {"x": x * np.nan})
+    np.testing.assert_array_equal(steps.state["mean"], before["mean"])
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("options", [{"batchnorm": "frozen"}, {"freeze": ["scale", "bias"]}])
+def test_frozen_statistics(form, options):
+    steps = normalizing(*form, **options)
+    np.testing.assert_allclose(steps(**DATA)["y"], DATA["x"], rtol=1e-4)
+    assert "mean" not in steps.state
