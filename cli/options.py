@@ -56,6 +56,8 @@ def selection_options(command: _Command) -> _Command:
             show_default=True,
             help="The runtime to write for.",
         ),
+        _repeating("--checkpoint", "auto|SELECTOR", "Keep only these activations, and recompute the others."),
+        click.option("--per-sample", is_flag=True, help="Give each example's gradient, along a leading axis."),
         _repeating("--rules", "FILE.py", "Run this file, which registers rules with ad.gradient_rule."),
         _repeating("--dim", "NAME=N", "Fix a symbolic size."),
         _repeating("--input-shape", "NAME:2,3", "Fix an input's shape."),

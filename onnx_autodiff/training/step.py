@@ -1,4 +1,4 @@
-"""From the gradients to the next state: loss scaling, accumulation, clipping, and skipping a step that is not finite."""
+"""From the gradients to the next state: loss scaling, accumulation, clipping, and skipping what is not finite."""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 import onnx_ir as ir
 
 from onnx_autodiff.graph.edit import erase, graph_of, redirect
-from onnx_autodiff.graph.names import Namespace
+from onnx_autodiff.graph.names import ORIGIN, Namespace
 from onnx_autodiff.graph.scopes import defined_in, name_of, nested, operator_name, walk
 from onnx_autodiff.graph.tensors import chunks, shallow_copy, stored_tensor
 from onnx_autodiff.prepare.hoist import is_ours
@@ -64,7 +64,9 @@ def seemingly_merged(weights: Iterable[ir.Value], catalogue: Catalogue) -> list[
     """The shared weights that look merged, unlike a tied embedding or a layer that is applied twice."""
 
     def is_suspect(value: ir.Value) -> bool:
-        readers = [node for node in value.consumers() if node.op_type not in _READING_NO_NUMBERS]
+        readers = [
+            n for n in value.consumers() if n.op_type not in _READING_NO_NUMBERS and ORIGIN not in n.metadata_props
+        ]
         if len(readers) < 2 or (tensor := stored_tensor(value)) is None or tensor.size < 2:
             return False
         if any(map(_is_alias, readers)):

@@ -16,13 +16,13 @@ from onnx_autodiff.graph import state as state_files
 from onnx_autodiff.graph.edit import graph_of, orphan, rewire
 from onnx_autodiff.graph.load import ModelLike, PathLike, working_copy
 from onnx_autodiff.graph.names import origin_of
-from onnx_autodiff.transforms.grad import like
 from onnx_autodiff.graph.scopes import all_nodes, is_used, operator_name
 from onnx_autodiff.graph.tensors import Array, stored_tensor
 from onnx_autodiff.prepare.expand.classical import LINEAR_MODELS
 from onnx_autodiff.training.homes import fingerprint, prepare_with_homes
 from onnx_autodiff.training.options import SLOTS
 from onnx_autodiff.training.ties import find_ties, untie
+from onnx_autodiff.transforms.grad import like
 
 StateLike = PathLike | Mapping[str, Array]
 

@@ -29,6 +29,8 @@ class GradOptions(TrainingOptions):
     dim: Sequence[str] = ()
     input_shape: Sequence[str] = ()
     rules: Sequence[str] = ()
+    checkpoint: Sequence[str] = ()
+    per_sample: bool = False
     allow_zero: bool = False
     straight_through: bool = False
     weights: str | None = None

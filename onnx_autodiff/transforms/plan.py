@@ -65,6 +65,8 @@ class Plan:
 
 
 def make_plan(source: ModelLike, options: GradOptions) -> Plan:
+    if options.checkpoint or options.per_sample:
+        raise UsageError("--checkpoint and --per-sample are not available yet. Leave them out.")
     load_rules(options.rules)
     model = prepare(untied(source, options), options.dim, options.input_shape)
     targets.admit(model, options.target)

@@ -11,8 +11,8 @@ import onnx_ir as ir
 from onnx_autodiff.errors import UsageError
 from onnx_autodiff.graph import manifest, state
 from onnx_autodiff.graph.edit import copy_model, erase, orphan
-from onnx_autodiff.graph.manifest import Port, Role
 from onnx_autodiff.graph.load import source_files
+from onnx_autodiff.graph.manifest import Port, Role
 from onnx_autodiff.graph.save import check_destination, save
 from onnx_autodiff.graph.scopes import defined_in, is_used, name_of
 from onnx_autodiff.passes.dce import erase_dead_code

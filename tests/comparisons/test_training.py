@@ -51,7 +51,8 @@ def test_forty_steps(name, settings, clip_norm):
 
 def test_batch_normalization():
     model = parse(
-        "g (float[N, 3, 5] x) => (float[N, 3, 5] y) { m = Mul(x, w)  y = BatchNormalization(m, scale, bias, mean, var) }",
+        """g (float[N, 3, 5] x) => (float[N, 3, 5] y) {
+            m = Mul(x, w)  y = BatchNormalization(m, scale, bias, mean, var) }""",
         w=random(5),
         scale=np.ones(3, np.float32),
         bias=np.zeros(3, np.float32),

@@ -4,10 +4,10 @@ import numpy as np
 import onnx
 import pytest
 import safetensors.numpy
+from onnx_autodiff.cli.main import run as command
 
 import onnx_autodiff as ad
-from onnx_autodiff.cli.main import run as command
-from tests.support.models import input_names, nodes, op_types, output_names, parse, random, run
+from tests.support.models import input_names, op_types, output_names, parse, random, run
 from tests.training.loop import Steps, batch, mlp
 
 X, TARGET = random(5, 2), random(5, 2, seed=1)
@@ -22,7 +22,8 @@ SOURCES = {
     "function": parse(f"""{HEAD} {{ h = local.F(x)  y = local.F(h) }} <domain: "local", opset_import: ["" : 21]>
         F (a) => (b) {{ w = Constant<value = float[2] {{1, 2}}>()  b = Mul(a, w) }}"""),
     "attribute": onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["" : 15, "ai.onnx.ml" : 1]> {HEAD} {{
-        y = ai.onnx.ml.LinearRegressor<targets = 2, coefficients = [1.0, 2.0, 3.0, 4.0], intercepts = [0.0, 1.0]>(x) }}"""),
+        y = ai.onnx.ml.LinearRegressor<targets = 2, coefficients = [1.0, 2.0, 3.0, 4.0],
+                                       intercepts = [0.0, 1.0]>(x) }}"""),
 }
 
 
@@ -49,7 +50,8 @@ def test_float16_weights_come_back_as_float16():
 def test_training_mode_is_left():
     source = parse(
         f"""{HEAD} <bool on = {{1}}, float ratio = {{0.5}}> {{
-            n, m, v = BatchNormalization<training_mode = 1>(x, ones, zeros, zeros, ones)  y = Dropout(n, ratio, on) }}""",
+            n, m, v = BatchNormalization<training_mode = 1>(x, ones, zeros, zeros, ones)
+            y = Dropout(n, ratio, on) }}""",
         ones=np.ones(2, np.float32),
         zeros=np.zeros(2, np.float32),
     )
@@ -99,4 +101,4 @@ def test_state_from_another_model_is_refused(tmp_path, capsys):
         assert export(model, state) == 2
         assert message in capsys.readouterr().err and not (tmp_path / "out.onnx").exists()
     assert export("source.onnx", "step.state.safetensors") == 0
-    assert nodes(tmp_path / "out.onnx") == nodes(SOURCES["initializer"])
+    assert (run(tmp_path / "out.onnx", x=X)["y"] == X * random(2)).all()

@@ -70,7 +70,9 @@ def test_value_and_gradient(name, reduction, shape):
 
     steps = 1e-6 * np.eye(Z.size).reshape(-1, *Z.shape)
     np.testing.assert_allclose(results["loss"], loss(Z), rtol=1e-7)
-    np.testing.assert_allclose(results["z_grad"].ravel(), [(loss(Z + s) - loss(Z - s)) / 2e-6 for s in steps], atol=1e-6)
+    np.testing.assert_allclose(
+        results["z_grad"].ravel(), [(loss(Z + s) - loss(Z - s)) / 2e-6 for s in steps], atol=1e-6
+    )
 
 
 @pytest.mark.parametrize(
@@ -105,7 +107,10 @@ TWO = "g (float[N, 3] x) => (float[N, 3] a, float[N, 3] b) { a = Sin(x)  b = Cos
 
 def test_weighted_terms_on_several_outputs():
     derived = ad.grad(parse(TWO), loss=["a=mse*2", "a=l1", "b=mse*0.5", "b=sum*-1e-1"])
-    assert (input_names(derived), output_names(derived)) == (["x", "a_target", "b_target"], ["a", "b", "loss", "x_grad"])
+    assert (input_names(derived), output_names(derived)) == (
+        ["x", "a_target", "b_target"],
+        ["a", "b", "loss", "x_grad"],
+    )
     x, t, u = random(2, 3), random(2, 3, seed=1), random(2, 3, seed=2)
     a, b = np.sin(x), np.cos(x)
     expected = 2 * np.mean((a - t) ** 2) + np.mean(abs(a - t)) + 0.5 * np.mean((b - u) ** 2) - 0.1 * b.sum()

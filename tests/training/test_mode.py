@@ -43,7 +43,10 @@ def test_each_use_has_its_own_mask_and_the_backward_pass_has_the_same(nodes, sti
 def test_masks_are_independent_across_places_steps_and_seeds():
     steps, masks = dropping(accumulate=2), []
     for seed in range(4):
-        steps.state = steps.state | {"optimizer.seed": np.array(seed, np.int32), "optimizer.step": np.array(0, np.int32)}
+        steps.state = steps.state | {
+            "optimizer.seed": np.array(seed, np.int32),
+            "optimizer.step": np.array(0, np.int32),
+        }
         masks += [steps(0, x=ONES)["a"] != 0 for _ in range(10)]
     assert abs(np.mean(masks) - 0.75) < 0.005
     assert abs(np.corrcoef(masks) - np.eye(40)).max() < 0.07
@@ -67,7 +70,8 @@ def normalizing(attributes="", outputs="y", **options):
     model = parse(
         f"""g (float[N, 2] x) => (float[N, 2] y) {{
             m = Mul(x, w)  {outputs} = BatchNormalization{attributes}(m, scale, bias, mean, var) }}""",
-        **{name: np.float32([value, value]) for name, value in dict(w=1, scale=1, bias=0, mean=0, var=1).items()},
+        **dict.fromkeys(("w", "scale", "var"), np.ones(2, np.float32)),
+        **dict.fromkeys(("bias", "mean"), np.zeros(2, np.float32)),
     )
     return Steps(model, loss="mse", optimizer="sgd", **options)
 

@@ -78,14 +78,13 @@ def test_float64_stays_float64():
 def test_float16_has_master_weights_and_a_loss_scale():
     half, single = (Steps(mlp(dtype), loss="mse", optimizer="sgd") for dtype in (np.float16, np.float32))
     assert (half.state["w1"].dtype, half.state["optimizer.loss_scale"]) == (np.float32, 2**16)
-    start = half.state
-    half.state = start | {"optimizer.loss_scale": np.array(2**40, np.float32)}
-    applied = [half(1e-5, **batch(0, dtype=np.float16))["step_applied"] for _ in range(60)]
-    assert applied == sorted(applied) and 0 < sum(applied) < 60
-    assert half.state["optimizer.loss_scale"] == 2.0 ** (40 - applied.count(False))
+    start, data = half.state, batch(0, dtype=np.float16)
+    assert not half(**data | {"target": data["target"] + np.inf})["step_applied"]
+    assert_same_state(half.state, start | {"optimizer.loss_scale": 2**15}, atol=0)
+    half.state["optimizer.loss_scale"] = np.array(256, np.float32)
     single.state = {name: start[name] for name in single.state}
-    for _ in range(sum(applied)):
-        single(1e-5, **batch(0))
+    for _ in range(30):
+        half(1e-5, **data), single(1e-5, **batch(0))
     # Each step is far smaller than the spacing of float16.
     np.testing.assert_allclose(half.state["w2"] - start["w2"], single.state["w2"] - start["w2"], rtol=0.02, atol=1e-6)
 

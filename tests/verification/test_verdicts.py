@@ -175,7 +175,7 @@ def test_state_is_checked_and_a_derived_source_runs_on_its_own(tmp_path):
     ad.save(ad.grad(source, weights="inputs"), path)
     assert_passes(ad.verify(source, path))
     assert_passes(ad.verify(path, of=["w_grad"], wrt=["x", "w"]))
-    state.write_file({"w": random(3, seed=1)}, state.file_beside(path))
+    state.write_file(state.StateFile({"w": random(3, seed=1)}), state.file_beside(path))
     assert failed(ad.verify(source, path)) == ["starting state"]
 
 
