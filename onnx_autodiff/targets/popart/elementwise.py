@@ -144,7 +144,8 @@ def round_(n: Call) -> Tensor:
 def asinh(n: Call) -> Tensor | None:
     """PopART's formula cancels for large negative numbers."""
     (x,) = n.inputs
-    is_positive = (producer := x.value.producer()) is not None and producer.op_type == "Abs"
+    array, producer = known(x), x.value.producer()
+    is_positive = not (array < 0).any() if array is not None else producer is not None and producer.op_type == "Abs"
     return None if is_positive else op.Sign(x) * op.Asinh(op.Abs(x))
 
 

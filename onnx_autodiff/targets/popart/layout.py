@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 
 import numpy as np
+import onnx_ir as ir
 
 from onnx_autodiff.emit.arrays import flip, full, reshape, scalar, transpose
 from onnx_autodiff.emit.call import Call
@@ -126,7 +127,7 @@ def pads_by_axis(n: Call) -> dict[int, tuple[int, int]]:
 def pad(n: Call) -> Tensor | None:
     x, fill, mode, pads = n.inputs[0], n.optional(2), n.string("mode"), pads_by_axis(n)
     amounts = [amount for pair in pads.values() for amount in pair]
-    is_plain_fill = fill is None or (known(fill) is not None and x.dtype == constant(0.0).dtype)
+    is_plain_fill = fill is None or (known(fill) is not None and x.dtype == ir.DataType.FLOAT)
     if mode == "constant" and is_plain_fill and min(amounts) >= 0 < max(amounts) and 0 not in sizes(x):
         return None
     for axis, (before, after) in pads.items():

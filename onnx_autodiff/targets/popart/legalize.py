@@ -16,6 +16,7 @@ from onnx_autodiff.prepare.expand.registry import EXPANSIONS
 from onnx_autodiff.primitives.registry import GENERAL, GUARDED
 from onnx_autodiff.shapes.infer import infer_node
 from onnx_autodiff.targets.popart import (  # noqa: F401 (most only fill the table of forms)
+    bits,
     control,
     folding,
     indexing,
@@ -24,6 +25,7 @@ from onnx_autodiff.targets.popart import (  # noqa: F401 (most only fill the tab
     products,
     quantized,
     reductions,
+    regions,
     resize,
     scatters,
     windows,

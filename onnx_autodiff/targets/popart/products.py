@@ -131,12 +131,3 @@ def determinant(n: Call) -> Tensor:
         total = total * op.Where(op.Equal(best, 0), pivot, -pivot)
         x = cut(rest - cut(rest, 2, 0, 1) / op.Where(op.Equal(pivot, 0), 1, pivot) * row, 2, 1, left)
     return reshape(total * x, batch).cast(n.output.dtype)
-
-
-@form("AffineGrid")
-def affine_grid(n: Call) -> Tensor:
-    theta, (examples, _, *image) = n.inputs[0], setting(n.inputs[1], "size")
-    ends = [1 if n.int("align_corners") else 1 - 1 / size for size in image]
-    grid = np.meshgrid(*(np.linspace(-end, end, size) for end, size in zip(ends, image)), indexing="ij")
-    points = np.stack([*reversed(grid), np.ones(image)], -1).reshape(-1, len(image) + 1)
-    return reshape(constant(points, theta.dtype) @ swap_last_axes(theta), examples, image, len(image))

@@ -48,10 +48,18 @@ def blockers(model: ir.Model, operators: Mapping[str, str]) -> list[Blocker]:
             if (reason := next(_reasons(node), None)) is not None:
                 name = origin_of(node)
                 found.setdefault(name, Blocker(name, operators.get(name, operator_name(node)), place, reason, REMEDY))
-    loose = [value for value in (*model.graph.inputs, *model.graph.outputs) if not is_static(value)]
-    return [*found.values()] or [
-        Blocker("", "", "", f"'{v.name}' is no tensor of a fixed shape", REMEDY) for v in loose
-    ]
+    interface = dict.fromkeys([*model.graph.inputs, *model.graph.outputs])
+    reasons = (f"'{value.name}' {flaw}" for value in interface if (flaw := _flaw(value)))
+    return [*found.values()] or [Blocker("", "", "", reason, REMEDY) for reason in reasons]
+
+
+def _flaw(value: ir.Value) -> str | None:
+    facts = facts_of(value)
+    if not is_static(value):
+        return "is no tensor of a fixed shape"
+    if NARROWED.get(facts.dtype, facts.dtype) not in DEVICE_TYPES:
+        return f"holds {spelled(facts.dtype)}, which an IPU lacks"
+    return "has no elements, and PopART drops such tensors" if 0 in (facts.shape or ()) else None
 
 
 def has_a_form(operator: str) -> bool:

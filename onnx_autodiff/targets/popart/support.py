@@ -22,6 +22,7 @@ _FOLDED = {
 }
 _DATA_DEPENDENT = {"NonMaxSuppression", "NonZero", "Unique"}
 _CONDITIONS = {
+    "BitShift": "by a constant",
     "Compress": "the condition must be a constant",
     "If": "both branches must give the same shapes",
     "Loop": "the trip count must be a constant",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -97,19 +98,29 @@ def conv(n: Call) -> Tensor | None:
     return op.Conv(*n.inputs, **{**n.node.attributes, "auto_pad": None, "pads": _pads(spans)})
 
 
+def _transposed_spans(n: Call) -> Iterator[Span]:
+    """The windows of the Conv that this is the transpose of: the result is its image."""
+    counts, kernel = (sizes(x)[2:] for x in n.inputs[:2])
+    extras, auto_pad = n.ints("output_padding", [0] * len(kernel)), n.string("auto_pad")
+    for axis, (span, count) in enumerate(zip(_spans(n, counts, kernel), counts)):
+        whole = (count - 1) * span.stride + span.extent + extras[axis]
+        size, before = whole - span.before - span.after, span.before
+        if n.has("output_shape") or auto_pad.startswith("SAME"):
+            size = (
+                n.ints("output_shape")[axis - len(kernel)] if n.has("output_shape") else min(count * span.stride, whole)
+            )
+            total = max(whole - size, 0)
+            before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+        yield replace(span, size=size, before=before, count=count)
+
+
 @form("ConvTranspose")
 def conv_transpose(n: Call) -> Tensor | None:
     """A dilated one is a Conv with the kernel turned round, over the input spread out by the stride."""
-    (x, w), group, wanted = n.inputs[:2], n.int("group"), sizes(n.output)[2:]
-    spans = _spans(n, wanted, sizes(w)[2:])
+    (x, w), group = n.inputs[:2], n.int("group")
+    spans = list(_transposed_spans(n))
     if _has_explicit_pads(n) and all(span.dilation == 1 for span in spans):
         return None
-    extras, auto_pad = n.ints("output_padding", [0] * len(spans)), n.string("auto_pad")
-    for axis, (count, extra) in enumerate(zip(sizes(x)[2:], extras)):
-        spans[axis] = span = replace(spans[axis], count=count)
-        if n.has("output_shape") or auto_pad.startswith("SAME"):
-            total = max(span.overhang + span.before + extra, 0)
-            spans[axis] = replace(span, before=total // 2 if auto_pad == "SAME_UPPER" else total - total // 2)
     if all(span.dilation == 1 and -span.overhang < span.stride for span in spans):
         strides, extras = [span.stride for span in spans], [max(-span.overhang, 0) for span in spans]
         return op.ConvTranspose(*n.inputs, group=group, strides=strides, pads=_pads(spans), output_padding=extras)
