@@ -12,6 +12,7 @@ from onnx_autodiff.errors import FileError
 from onnx_autodiff.graph.scopes import all_graphs, subgraphs
 
 MAX_RANK = 64  # That of numpy.
+MAX_COMPUTED_RANK = 32  # A Gather can double a rank, and ONNX's own inference would follow it without end.
 MAX_DEPTH = 48  # Subgraphs and function calls inside one another.
 MAX_LOOP_DEPTH = 10  # A loop's shapes take several passes over its body, so the work multiplies with each level.
 MAX_EXPANDED_NODES, EXPANSION_PER_ITEM = 20_000, 100

@@ -17,6 +17,7 @@ from onnx_autodiff.targets.popart import PROOF
 from onnx_autodiff.targets.popart.conformance import violations
 from onnx_autodiff.targets.popart.limits import NARROWED
 from onnx_autodiff.verification.draws import is_random
+from onnx_autodiff.verification.budget import Budget
 from onnx_autodiff.verification.report import Check, Status
 from onnx_autodiff.verification.runtime import ModelFile, RunError, Setting
 from onnx_autodiff.verification.values import Datum, distance
@@ -34,9 +35,9 @@ class PopartFile(ModelFile):
 
     latest: list[dict[str, Datum]] = field(default_factory=list, compare=False)
 
-    def run(self, feeds: dict[str, Datum], setting: Setting) -> dict[str, Datum]:
+    def run(self, feeds: dict[str, Datum], setting: Setting, budget: Budget | None = None) -> dict[str, Datum]:
         feeds = {name: _narrowed(name, datum) for name, datum in feeds.items()}
-        self.latest[:] = feeds, super().run(feeds, setting)
+        self.latest[:] = feeds, super().run(feeds, setting, budget)
         return self.latest[1]
 
 

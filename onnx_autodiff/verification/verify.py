@@ -31,6 +31,8 @@ from onnx_autodiff.verification.report import Check, Report, Status
 from onnx_autodiff.verification.runtime import CPU, ModelFile, RunError, Runtime
 from onnx_autodiff.verification.tolerance import check_overrides
 
+_SHAPING_OPTIONS = ("of", "stop_gradient", "straight_through", "stitch", "target", "dim", "input_shape")
+
 
 def verify(
     model: ModelLike,
@@ -92,11 +94,12 @@ def verify(
             checks += popart_checks(candidate, files[1], device, examination.tolerance.rtol)
 
         def derive(wrt: list[str]) -> tuple[Contract, ModelFile]:
-            inner = _quiet_grad(source, grad_options | {"wrt": wrt, "freeze": [], "weights": "embedded"})
+            options = grad_options if derived is None else _recorded_options(candidate)
+            inner = _quiet_grad(source, options | {"wrt": wrt, "freeze": [], "weights": "embedded"})
             return contract_of(contract.source, manifest.read(inner)[-1]), on_disk(inner, "inner.onnx")
 
         suspects: list[str] = []
-        if derived is None and examination.failure is not None:
+        if examination.failure is not None and manifest.read(candidate) != manifest.read(source):
             tell("finding where the error first appears")
             with contextlib.suppress(AutodiffError, RunError):  # The failure stands, with or without its place.
                 suspects = locate(examination, examination.failure, derive)
@@ -105,6 +108,12 @@ def verify(
     if junit is not None:
         write_junit(report, Path(junit))
     return report
+
+
+def _recorded_options(derived: ir.Model) -> dict[str, Any]:
+    """Those that shape the backward pass. A file's metadata must never name `rules`, which are code to run."""
+    options = manifest.read(derived)[-1].options
+    return {name: options[name] for name in _SHAPING_OPTIONS if name in options}
 
 
 def _quiet_grad(source: ir.Model, options: dict[str, Any]) -> ir.Model:

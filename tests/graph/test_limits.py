@@ -53,6 +53,7 @@ PAST_A_LIMIT = {
     "nest 3000 deep": calls(3000),
     "loops nest": loops(limits.MAX_LOOP_DEPTH + 1),
     "functions expand to": calls(30, "c = local.{inner}(a)  b = local.{inner}(c)"),
+    "has rank 33": repeated("{next} = Gather({last}, {last})", 34),
     "sparse tensors stand for": sparse(10**9),
 }
 
@@ -96,7 +97,6 @@ GREEDY = {
         "e = Exp(x)  f = Add(e, k)  s = Cast<to = 7>(f)  big = Expand(x, s)", k=np.float32(1e9)
     ),
     "squared sizes": repeated("{next}s = Shape({last})  {next} = Tile({last}, {next}s)", 36),
-    "doubled ranks": repeated("{next} = Gather({last}, {last})", 34),
     "padding": parse(
         """g (float[1, 1, 4, 4] x) => (float[?, ?, ?, ?] y) {
         y = Conv<strides = [30000, 30000], pads = [15000, 15000, 15000, 15000]>(x, w) }""",

@@ -74,10 +74,10 @@ def test_main_graph(opset):
 
 @pytest.mark.parametrize("opset", [11, 12, 17])
 def test_inside_a_function_inside_a_branch(opset):
-    last = f"v{len(STEPS)}"
+    last, names = f"v{len(STEPS)}", ", ".join(CONSTANTS)
     text = f"""g (float[n, 4, 5] v0) => (float[n, 3, 14] y) {{ y = If(flag) <
-            then_branch = t () => (float[n, 3, 14] p) {{ p = local.F(v0, {", ".join(CONSTANTS)}) }},
+            then_branch = t () => (float[n, 3, 14] p) {{ p = local.F(v0, {names}) }},
             else_branch = e () => (float[n, 3, 14] {last}) {{ {chain(opset)} }}> }}
-        <domain: "local", opset_import: ["" : {opset}]> F (v0, {", ".join(CONSTANTS)}) => ({last}) {{ {chain(opset)} }}"""
+        <domain: "local", opset_import: ["" : {opset}]> F (v0, {names}) => ({last}) {{ {chain(opset)} }}"""
     for flag in (True, False):
         assert_upgrades(parse(text, opset, flag=flag, **CONSTANTS), opset)
