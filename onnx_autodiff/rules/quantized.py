@@ -1,4 +1,4 @@
-"""Quantized operators. Most are crossed by `prepare.straight_through`, and need no rule."""
+"""Quantized and packed operators. Most are crossed by `prepare.straight_through`, and need no rule."""
 
 from __future__ import annotations
 
@@ -17,6 +17,12 @@ no_gradient(
     "computes with inputs that are rounded to a few levels",
     *(f"{MICROSOFT}.{name}" for name in ("QuantizeLinear", "MatMulIntegerToFloat")),
     *(f"{MICROSOFT}.DynamicQuantize{name}" for name in ("MatMul", "LSTM")),
+)
+no_gradient(
+    Flow.UNSUPPORTED,
+    "is packed for one processor, which onnxruntime does not do if it saves the model at ORT_ENABLE_EXTENDED",
+    *(f"{MICROSOFT}.nchwc.{name}" for name in ("Conv", "MaxPool", "AveragePool", "GlobalAveragePool", "Upsample")),
+    *(f"{MICROSOFT}.nchwc.Reorder{side}" for side in ("Input", "Output")),
 )
 
 

@@ -13,11 +13,17 @@ pytestmark = pytest.mark.filterwarnings("ignore::onnx_autodiff.AutodiffWarning")
 
 
 @pytest.mark.parametrize(
-    ("name", "weights"), [("ch_PP-OCRv4_det", 228), ("ch_PP-OCRv4_rec", 287), ("ch_ppocr_mobile_v2.0_cls", 143)]
+    ("name", "size", "weights"),
+    [
+        ("ch_PP-OCRv4_det", (32, 32), 228),
+        ("ch_PP-OCRv4_rec", (48, 24), 287),
+        ("ch_ppocr_mobile_v2.0_cls", (48, 24), 143),
+    ],
 )
-def test_paddle_keeps_weights_in_constant_nodes(from_wheel, name, weights):
+def test_paddle_keeps_weights_in_constant_nodes(from_wheel, name, size, weights):
     model = from_wheel("rapidocr-onnxruntime==1.4.4", f"rapidocr_onnxruntime/models/{name}_infer.onnx")
-    report = ad.verify(model, ad.grad(model), data={"x": random(1, 3, 32, 64)})
+    blots = np.kron(np.sign(random(1, 1, 8, 4, seed=2)), np.ones((1, 3, size[0] // 8, size[1] // 4)))
+    report = ad.verify(model, ad.grad(model), data={"x": np.float32(blots * 0.8 + random(1, 3, *size) / 10)})
     report.raise_for_failure()
     assert len(report.gradients) == weights
 

@@ -10,6 +10,7 @@ from tests.support.models import parse
     ("node", "reason"),
     [
         ("BiasGelu<novel = 1>(x, x)", "its attribute novel is not supported"),
+        ("nchwc.Conv(x, x)", "ORT_ENABLE_EXTENDED"),
         ("QuickGelu(x, x)", "its optional input 1, 'x', is not supported"),
         ('SkipLayerNormalization(x, "", x)', "it lacks its input 1"),
         ("MultiHeadAttention<num_heads = 0>(x, x, x)", "num_heads is 0"),
