@@ -1,6 +1,7 @@
 """Every case is verified against float64 differences with static shapes. Its other forms must give the same."""
 
 import functools
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -31,18 +32,37 @@ def seeds_for(case):
     return {f"{name}_grad": random(*y.shape, dtype=y.dtype) for name, y in forward(case).items() if y.dtype.kind == "f"}
 
 
-def gradients(case, shapes="static", fed_settings=False):
-    model = source(case, shapes, fed_settings)
-    seeds = {name: random(*y.shape, dtype=y.dtype) for name, y in forward(case).items() if y.dtype.kind == "f"}
-    derived = ad.grad(model, wrt=list(case.wrt), of=list(seeds))
-    assert {node.domain for node in nodes(derived)} <= {"", *(node.domain for node in nodes(model))}
-    if shapes != "unknown":
-        onnx.checker.check_model(derived, full_check=True)
-    results = run(derived, case.feeds(fed_settings), **{f"{name}_grad": seed for name, seed in seeds.items()})
+def derive(case, shapes="static", fed_settings=False):
+    of = [name.removesuffix("_grad") for name in seeds_for(case)]
+    return ad.grad(source(case, shapes, fed_settings), wrt=list(case.wrt), of=of)
+
+
+@functools.cache
+def derive_static(case):
+    """The derived model, and whether a guarded lowering was tried for it."""
+    spies = {
+        primitive: [mock.Mock(return_value=None), *forms] for primitive, forms in registry.GUARDED.items() if forms
+    }
+    with mock.patch.dict(registry.GUARDED, spies):
+        return derive(case), any(forms[0].called for forms in spies.values())
+
+
+def results_of(derived, case, fed_settings=False):
+    results = run(derived, case.feeds(fed_settings) | seeds_for(case))
     return {name: results[name] for name in (*forward(case), *(f"{name}_grad" for name in case.wrt))}
 
 
-static_gradients = functools.cache(gradients)
+def gradients(case, shapes="static", fed_settings=False):
+    derived = derive(case, shapes, fed_settings)
+    assert {node.domain for node in nodes(derived)} <= {"", *(node.domain for node in nodes(case.model()))}
+    if shapes != "unknown":
+        onnx.checker.check_model(derived, full_check=True)
+    return results_of(derived, case, fed_settings)
+
+
+@functools.cache
+def static_gradients(case):
+    return results_of(derive_static(case)[0], case)
 
 
 def assert_same(actual, expected):
@@ -51,9 +71,13 @@ def assert_same(actual, expected):
 
 
 @each_case
-def test_static_shapes_match_differences(case):
-    ad.verify(source(case), wrt=list(case.wrt), data=case.feeds()).raise_for_failure()
+def test_static_shapes_match_differences_with_either_lowering(case):
+    derived, has_guarded_lowerings = derive_static(case)
+    ad.verify(source(case), derived, data=case.feeds()).raise_for_failure()
     assert_same(static_gradients(case), forward(case))
+    if has_guarded_lowerings:
+        with mock.patch.dict(registry.GUARDED, clear=True):
+            assert_same(gradients(case), static_gradients(case))
 
 
 @each_case
@@ -70,14 +94,6 @@ def test_unknown_rank(case):
 @pytest.mark.parametrize("shapes", ["static", "unknown"])
 def test_settings_fed_at_run_time(case, shapes):
     assert_same(gradients(case, shapes, fed_settings=True), static_gradients(case))
-
-
-@each_case
-def test_general_lowerings_agree_with_the_guarded_ones(case, monkeypatch):
-    expected = static_gradients(case)
-    for primitive in list(registry.GUARDED):
-        monkeypatch.setitem(registry.GUARDED, primitive, [])
-    assert_same(gradients(case), expected)
 
 
 @each_case

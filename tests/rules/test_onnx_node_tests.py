@@ -59,7 +59,8 @@ def problem(test):
         results = run(model, {name: x.copy() for name, x in data.items()})
     except CANNOT_RUN:
         return None
-    return {"wrt": wrt, "of": of, "data": data} if all(np.isfinite(results[name]).all() for name in of) else None
+    is_finite = all((abs(results[name]) < np.finfo(np.float32).max).all() for name in of)  # The lowest stands for -inf.
+    return {"wrt": wrt, "of": of, "data": data} if is_finite else None
 
 
 @pytest.mark.filterwarnings("ignore::onnx_autodiff.errors.AutodiffWarning")
