@@ -92,6 +92,9 @@ def training_options(command: _Command) -> _Command:
         ),
         click.option("--dropout", type=click.Choice(DROPOUT_MODES), help="Default: as the file says."),
         _repeating("--untie", "SELECTOR", "Give each reader of these weights its own copy."),
+        _repeating("--lora", "SELECTOR", "Train low-rank adapters on these weights, and leave the weights frozen."),
+        click.option("--lora-rank", type=int, help="Default: 8."),
+        click.option("--lora-alpha", type=float, help="An adapter counts alpha / rank times. Default: 16."),
     ]
     return _decorated(command, options)
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from onnx_autodiff.transforms.summary import Summary, ValueInfo
 
 _SHOWN = 4
-_STATE = ("weight", "statistic", "optimizer state")
+_STATE = ("weight", "statistic", "optimizer state", "constant")
 _ONE_FOR_EACH_WEIGHT = (*_STATE, "gradient", "next state", "observed statistic")
 _MEANINGS = {
     "seed": "seed: the gradient of your loss for this output",

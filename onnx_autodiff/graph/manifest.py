@@ -26,11 +26,12 @@ class Role(StrEnum):
     STATISTIC = "statistic"
     OPTIMIZER = "optimizer state"
     OBSERVED = "observed statistic"
+    CONSTANT = "constant"
     NEXT = "next state"
     STEP_APPLIED = "step applied"
 
 
-STATE_ROLES = (Role.WEIGHT, Role.STATISTIC, Role.OPTIMIZER)
+STATE_ROLES = (Role.WEIGHT, Role.STATISTIC, Role.OPTIMIZER, Role.CONSTANT)
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ from onnx_autodiff.prepare.pipeline import prepare
 from onnx_autodiff.prepare.select import Catalogue
 from onnx_autodiff.shapes.facts import Facts, Kind, facts_of, unknown_shape
 from onnx_autodiff.shapes.infer import infer_graph
+from onnx_autodiff.training.caches import NEXT_CACHE
 from onnx_autodiff.training.losses import ALONG_AN_AXIS, FORMULAS, TAKING_LABELS, TAKING_LOGITS, reduced
 from onnx_autodiff.training.options import LOSSES, REDUCTIONS, TrainingOptions
 from onnx_autodiff.training.probabilities import activation_behind
@@ -52,6 +53,7 @@ class Term:
 
 def parse_terms(options: TrainingOptions, catalogue: Catalogue, outputs: Sequence[ir.Value]) -> list[Term]:
     """`outputs` are those that a term may mean if it names none."""
+    outputs = [value for value in outputs if not NEXT_CACHE.match(name_of(value))] or outputs
     terms = [_parse(text, catalogue, outputs) for text in options.loss]
     if options.label_smoothing and not any(term.kind in TAKING_LABELS for term in terms):
         raise UsageError("--label-smoothing applies only to cross-entropy and causal-lm. Leave it out.")

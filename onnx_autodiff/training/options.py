@@ -38,12 +38,13 @@ SLOTS = (
     "acc_delta",
     "grad",
 )
+DOWN, UP, ALPHA = ".lora_A", ".lora_B", "optimizer.lora_alpha"  # The names of LoRA's state
 _COMMON = {"weight_decay": 0.0, "maximize": False}
 _HYPERPARAMETERS = {name for defaults in (_COMMON, *OPTIMIZERS.values()) for name in defaults} - {"learning_rate"}
 _FOR_LOSSES = ("reduction", "ignore_index", "label_smoothing", "class_axis")
 _FOR_OPTIMIZERS = (*sorted(_HYPERPARAMETERS), "clip_norm", "no_decay", "accumulate")
 _FRACTIONS = ("label_smoothing", "dampening", "alpha", "rho")
-_NOT_NEGATIVE = ("weight_decay", "momentum", "eps", "lr_decay", "initial_accumulator_value")
+_NOT_NEGATIVE = ("weight_decay", "momentum", "eps", "lr_decay", "initial_accumulator_value", "lora_alpha")
 
 
 @dataclass(frozen=True)
@@ -78,9 +79,13 @@ class TrainingOptions:
     dropout: str | None = None
     untie: Sequence[str] = ()
 
+    lora: Sequence[str] = ()
+    lora_rank: int = 8
+    lora_alpha: float = 16.0
+
     def __post_init__(self) -> None:
         self._check_values()
-        given = [field.name for field in fields(TrainingOptions) if getattr(self, field.name) != field.default]
+        given = [f.name for f in fields(TrainingOptions) if getattr(self, f.name) not in (f.default, [])]
         for name in given:
             if not self.loss and name in (*_FOR_LOSSES, "optimizer"):
                 raise UsageError(
@@ -88,6 +93,8 @@ class TrainingOptions:
                 )
             if self.optimizer is None and (name in _FOR_OPTIMIZERS or getattr(self, name) in ("train", "on")):
                 raise UsageError(f"{flag(name)} needs --optimizer. Give one, or leave the option out.")
+            if not self.lora and name.startswith("lora_"):
+                raise UsageError(f"{flag(name)} needs --lora. Name the weights to adapt, or leave the option out.")
             if name in _HYPERPARAMETERS and name not in self.hyperparameters():
                 takes = ", ".join(flag(known) for known in self.hyperparameters() if known in _HYPERPARAMETERS)
                 raise UsageError(f"{self.optimizer} has no {flag(name)}. It takes {takes}.")
@@ -112,8 +119,9 @@ class TrainingOptions:
             raise UsageError("--betas must be at least 0 and less than 1, such as 0.9,0.999.")
         if self.clip_norm is not None and not 0 < self.clip_norm < math.inf:
             raise UsageError(f"--clip-norm must be more than 0, not {self.clip_norm}.")
-        if not 1 <= self.accumulate < 2**31:
-            raise UsageError(f"--accumulate must be 1 or more, not {self.accumulate}.")
+        for name, most in (("accumulate", 2**31 - 1), ("lora_rank", 4096)):
+            if not 1 <= getattr(self, name) <= most:
+                raise UsageError(f"{flag(name)} must be from 1 to {most}, not {getattr(self, name)}.")
 
 
 def flag(option: str) -> str:

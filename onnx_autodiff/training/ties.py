@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
 
-from onnx_autodiff.graph.edit import erase, graph_of, redirect
+from onnx_autodiff.graph.edit import erase, redirect
 from onnx_autodiff.graph.names import ORIGIN, Namespace
 from onnx_autodiff.graph.scopes import defined_in, name_of, nested, operator_name, walk
 from onnx_autodiff.graph.tensors import chunks, shallow_copy, stored_tensor
@@ -14,6 +14,7 @@ from onnx_autodiff.prepare.hoist import is_ours
 from onnx_autodiff.prepare.select import Catalogue
 from onnx_autodiff.prepare.weights import final_uses
 from onnx_autodiff.shapes.facts import FLOATS
+from onnx_autodiff.training.homes import store
 
 Copies = Mapping[str, tuple[ir.Node, int]]  # By the name of each copy that untying makes, who will read it.
 
@@ -42,13 +43,7 @@ def untie(source: ir.Model, ties: Mapping[ir.Value, Copies]) -> None:
         tensor = stored_tensor(value)
         assert tensor is not None
         for name, (reader, index) in copies.items():
-            copy = ir.Value(name=name)
-            if source.ir_version < 4:  # There an initializer would have to be an input too.
-                holder = ir.Node("", "Constant", [], [ir.AttrTensor("value", shallow_copy(tensor))], outputs=[copy])
-                graph_of(reader).insert_before(reader, holder)
-            else:
-                copy.const_value = shallow_copy(tensor)
-                graph_of(reader).register_initializer(copy)
+            copy = store(source, name, shallow_copy(tensor))
             if _is_alias(reader):
                 redirect(reader.outputs[0], copy)
                 erase(reader)

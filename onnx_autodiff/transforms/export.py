@@ -20,7 +20,8 @@ from onnx_autodiff.graph.scopes import all_nodes, is_used, operator_name
 from onnx_autodiff.graph.tensors import Array, stored_tensor
 from onnx_autodiff.prepare.expand.classical import LINEAR_MODELS
 from onnx_autodiff.training.homes import fingerprint, prepare_with_homes
-from onnx_autodiff.training.options import SLOTS
+from onnx_autodiff.training.options import ALPHA, DOWN, SLOTS, UP
+from onnx_autodiff.training.lora import Branches, base_of, fresh_adapter, merged
 from onnx_autodiff.training.ties import find_ties, untie
 from onnx_autodiff.transforms.grad import like
 
@@ -62,15 +63,41 @@ def build_export(model: ModelLike, state: StateLike) -> tuple[ir.Model, list[str
         for node in all_nodes(source)
         for name in (node.attributes if operator_name(node) in LINEAR_MODELS else ())
     }
+    adapted = [name.removesuffix(DOWN) for name in trained if name.endswith(DOWN) and name not in homes]
     for name, array in trained.items():
+        if name.endswith((DOWN, UP)) and name.rpartition(".")[0] in adapted:
+            continue
         if name in homes:
             _store(homes[name], name, array)
         elif name in attributes:
             _store_in_attribute(*attributes[name], name, array)
         else:
             raise UsageError(f"the state holds '{name}', which the model does not store. {_REMEDY}.")
+    if adapted:
+        _apply_adapters(source, {name: homes.get(name) for name in adapted}, file.arrays)
     _leave_training_mode(source)
     return source, list(trained)
+
+
+def _apply_adapters(source: ir.Model, homes: Mapping[str, ir.Value | None], arrays: Mapping[str, Array]) -> None:
+    """Merge each adapter into its weight, or where that cannot be done, keep it as a branch."""
+    for missing in {ALPHA, *(name + UP for name in homes)} - arrays.keys():
+        raise UsageError(f"the state has adapters, but lacks '{missing}'. Give all of the step model's state.")
+    alpha, kept = float(arrays[ALPHA]), {}
+    for name, home in homes.items():
+        if home is None or (base := base_of(home)) is None:
+            raise UsageError(f"the state has an adapter for '{name}', which the model cannot take. {_REMEDY}.")
+        down, up = np.asarray(arrays[name + DOWN]), np.asarray(arrays[name + UP])
+        for (key, fresh), given in zip(fresh_adapter(name, base, len(down)).items(), (down, up)):
+            _check_shape(key, given.shape, fresh.shape)
+        if base.is_mergeable:
+            _store(home, name, merged(base, down, up, alpha))
+        else:
+            kept[name] = base, {f"{name}.adapter_down": down, f"{name}.adapter_up": up}
+    if kept:
+        branches = Branches(source, alpha, "adapter_alpha")
+        for base, adapter in kept.values():
+            branches.add(base, adapter)
 
 
 def _is_optimizers(name: str, arrays: Mapping[str, Array]) -> bool:

@@ -30,9 +30,11 @@ from onnx_autodiff.training.ties import seemingly_merged
 from onnx_autodiff.training.variables import Variables
 from onnx_autodiff.transforms.callees import supply
 from onnx_autodiff.transforms.options import GradOptions
-from onnx_autodiff.transforms.untied import untied
+from onnx_autodiff.transforms.trainable import make_trainable
+from onnx_autodiff.training.options import ALPHA
+from onnx_autodiff.graph.manifest import Role
 
-FROZEN = "frozen"
+FROZEN, UNADAPTED = "frozen", "cannot take an adapter"
 
 
 class NothingToDifferentiate(UsageError):
@@ -65,10 +67,11 @@ class Plan:
 
 
 def make_plan(source: ModelLike, options: GradOptions) -> Plan:
-    if options.checkpoint or options.per_sample:
-        raise UsageError("--checkpoint and --per-sample are not available yet. Leave them out.")
+    if options.checkpoint:
+        raise UsageError("--checkpoint is not available yet. Leave it out.")
     load_rules(options.rules)
-    model = prepare(untied(source, options), options.dim, options.input_shape)
+    trainable = make_trainable(source, options)
+    model = prepare(trainable.model, options.dim, options.input_shape)
     targets.admit(model, options.target)
     supply(model, options.callees or {})
     identity, interface = fingerprint(model) if options.optimizer else "", Interface(model)
@@ -97,7 +100,8 @@ def make_plan(source: ModelLike, options: GradOptions) -> Plan:
     frozen = set(_select(catalogue, "--freeze", options.freeze, usual))
     named = set(_select(catalogue, "--wrt", [s for s in options.wrt if s not in (WEIGHTS, INPUTS)], usual))
     candidates = _in_main_graph(model, "--wrt", _floats("--wrt", _select(catalogue, "--wrt", options.wrt, usual)))
-    by_weights = None if options.wrt else _analyse(model, catalogue.weights, of)
+    candidates = list(dict.fromkeys([*candidates, *_select(catalogue, "--lora", trainable.adapters)]))
+    by_weights = None if options.wrt or options.lora else _analyse(model, catalogue.weights, of)
     if by_weights is not None:
         has_weights = options.optimizer or not by_weights.useful.isdisjoint(catalogue.weights)
         candidates = catalogue.weights if has_weights else catalogue.inputs or catalogue.weights
@@ -116,7 +120,8 @@ def make_plan(source: ModelLike, options: GradOptions) -> Plan:
     wrt = [value for value in chosen if value in activity or value in named]
     skipped: dict[ir.Value, str] = {value: FROZEN for value in candidates if value in frozen}
     skipped |= {value: NotAWeight.UNREACHED for value in chosen if value not in activity and value not in named}
-    if not options.wrt or WEIGHTS in options.wrt:
+    skipped |= {v: UNADAPTED for v in _select(catalogue, "--lora", trainable.unadapted) if v not in candidates}
+    if not (options.wrt or options.lora) or WEIGHTS in options.wrt:
         skipped |= {value: reason for value, reason in catalogue.stored.items() if reason and value not in named}
     skipped = {value: reason for value, reason in skipped.items() if value not in variables}
 
@@ -133,6 +138,10 @@ def make_plan(source: ModelLike, options: GradOptions) -> Plan:
     else:
         remedy = "Leave it out of --wrt, or accept zeros with --allow-zero"
         blockers += [diagnosis.unreached(value, activity, remedy) for value in lost]
+    if options.lora and (options.optimizer or options.weights == "inputs"):
+        # As part of the state, it tells `export` how much the adapters count.
+        carry = variables.of_stored if options.optimizer else interface.feed_stored
+        carry(_select(catalogue, "--lora", [ALPHA]), Role.CONSTANT)
     exempt = set(_select(catalogue, "--no-decay", options.no_decay, catalogue.weights))
     undecayed = [value for value in wrt if value in exempt]
     return Plan(

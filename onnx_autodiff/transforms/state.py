@@ -12,7 +12,7 @@ from onnx_autodiff.graph.scopes import defined_in
 from onnx_autodiff.graph.tensors import Array, read, stored_tensor
 from onnx_autodiff.prepare.pipeline import prepare
 from onnx_autodiff.training.options import TrainingOptions
-from onnx_autodiff.transforms.untied import untied
+from onnx_autodiff.transforms.trainable import make_trainable, options_in
 
 
 def initial_state(derived: ModelLike, source: ModelLike | None = None) -> dict[str, Array]:
@@ -25,7 +25,7 @@ def initial_state(derived: ModelLike, source: ModelLike | None = None) -> dict[s
     inputs = manifest.state_inputs(model)
     arrays = state.carried_by(model)
     if source is not None:
-        original = prepare(untied(source, _untying_of(model)))
+        original = prepare(make_trainable(source, _edits_of(model)).model)
         types = {value.name: value.dtype.numpy() for value in model.graph.inputs if value.dtype is not None}
         stored = {value.name: stored_tensor(value) for value in defined_in(original.graph)}
         arrays |= state.carried_by(original) | state.fresh_optimizer_state(model)
@@ -46,6 +46,5 @@ def initial_state(derived: ModelLike, source: ModelLike | None = None) -> dict[s
     return {name: arrays[name] for name in inputs.values()}
 
 
-def _untying_of(derived: ir.Model) -> TrainingOptions:
-    options = next((transform.options for transform in reversed(manifest.read(derived))), {})
-    return TrainingOptions(**{name: options[name] for name in ("untie", "loss", "optimizer") if options.get(name)})
+def _edits_of(derived: ir.Model) -> TrainingOptions:
+    return next(map(options_in, reversed(manifest.read(derived))), TrainingOptions())
