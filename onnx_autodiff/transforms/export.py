@@ -20,8 +20,8 @@ from onnx_autodiff.graph.scopes import all_nodes, is_used, operator_name
 from onnx_autodiff.graph.tensors import Array, stored_tensor
 from onnx_autodiff.prepare.expand.classical import LINEAR_MODELS
 from onnx_autodiff.training.homes import fingerprint, prepare_with_homes
-from onnx_autodiff.training.options import ALPHA, DOWN, SLOTS, UP
 from onnx_autodiff.training.lora import Branches, base_of, fresh_adapter, merged
+from onnx_autodiff.training.options import ALPHA, DOWN, SLOTS, UP
 from onnx_autodiff.training.ties import find_ties, untie
 from onnx_autodiff.transforms.grad import like
 

@@ -13,6 +13,7 @@ from onnx_autodiff.engine.activity import Activity, expand_active
 from onnx_autodiff.engine.interface import Interface
 from onnx_autodiff.errors import Blocker, UsageError
 from onnx_autodiff.graph.load import ModelLike
+from onnx_autodiff.graph.manifest import Role
 from onnx_autodiff.graph.scopes import name_of
 from onnx_autodiff.prepare.branches import inline_decided_branches
 from onnx_autodiff.prepare.pipeline import prepare, refresh_facts
@@ -26,13 +27,12 @@ from onnx_autodiff.shapes.infer import mark_variable
 from onnx_autodiff.training.homes import fingerprint
 from onnx_autodiff.training.mode import Mode
 from onnx_autodiff.training.objective import Term, add_loss, parse_terms
+from onnx_autodiff.training.options import ALPHA
 from onnx_autodiff.training.ties import seemingly_merged
 from onnx_autodiff.training.variables import Variables
 from onnx_autodiff.transforms.callees import supply
 from onnx_autodiff.transforms.options import GradOptions
 from onnx_autodiff.transforms.trainable import make_trainable
-from onnx_autodiff.training.options import ALPHA
-from onnx_autodiff.graph.manifest import Role
 
 FROZEN, UNADAPTED = "frozen", "cannot take an adapter"
 
@@ -126,7 +126,9 @@ def make_plan(source: ModelLike, options: GradOptions) -> Plan:
     skipped = {value: reason for value, reason in skipped.items() if value not in variables}
 
     blockers, warnings = diagnosis.blockers(activity), [*diagnosis.flat_warnings(activity), *mode.warnings]
-    if merged := seemingly_merged((value for value in wrt if value in catalogue.stored), catalogue):
+    if merged := seemingly_merged(
+        (value for value in wrt if value in catalogue.stored and value.name not in trainable.adapters), catalogue
+    ):
         warnings.append(
             f"the exporter may have merged equal weights into {diagnosis.some(map(name_of, merged))}: "
             "several layers read each, and share one gradient. Separate them with --untie, as in --untie @weights."

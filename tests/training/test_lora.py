@@ -18,7 +18,12 @@ LAYERS = {
     "transposed weight": ("t = Transpose(w)  y = MatMul(x, t)", (5, 4), {"w": random(3, 4)}, True),
     "Gemm": ("y = Gemm<transB = 1, alpha = 0.5>(x, w, b)", (5, 4), {"w": random(3, 4), "b": random(3)}, True),
     "Gemm, x transposed": ("y = Gemm<transA = 1>(x, w, b)", (4, 5), {"w": random(4, 3), "b": random(3)}, True),
-    "Gemm, on the left": ("y = Gemm<transA = 1, transB = 1>(w, x, b)", (5, 4), {"w": random(4, 3), "b": random(5)}, True),
+    "Gemm, on the left": (
+        "y = Gemm<transA = 1, transB = 1>(w, x, b)",
+        (5, 4),
+        {"w": random(4, 3), "b": random(5)},
+        True,
+    ),
     "Conv": ("y = Conv<strides = [2, 1], pads = [1, 0, 1, 1]>(x, w)", (2, 3, 6, 5), {"w": random(4, 3, 3, 2)}, True),
     "read both ways": ("h = MatMul(x, w)  t = Transpose(w)  y = MatMul(h, t)", (5, 4), {"w": random(4, 3)}, True),
     "also read otherwise": ("h = MatMul(x, w)  y = Add(h, w)", (4, 4), {"w": random(4, 3)}, False),
