@@ -1,4 +1,4 @@
-"""Respelling the added nodes that are valid ONNX, but that onnxruntime cannot run or gets wrong."""
+"""Respelling the nodes that are valid ONNX, but that onnxruntime cannot run or gets wrong."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ import onnx_ir as ir
 from onnx_autodiff.emit.arrays import full, rank_of, vector
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.rewrite import rewrite
-from onnx_autodiff.emit.tensor import Operator, Tensor, op
+from onnx_autodiff.emit.tensor import END, Operator, Tensor, op
 from onnx_autodiff.graph.names import ORIGIN
-from onnx_autodiff.graph.scopes import all_nodes, subgraphs
+from onnx_autodiff.graph.scopes import all_nodes, operator_name, subgraphs
 from onnx_autodiff.shapes.facts import Kind, facts_of
+from onnx_autodiff.shapes.infer import Site
+from onnx_autodiff.shapes.standard import ask_onnx
 
 BFLOAT16, FLOAT, INT64 = ir.DataType.BFLOAT16, ir.DataType.FLOAT, ir.DataType.INT64
 
@@ -28,8 +30,24 @@ def make_portable(model: ir.Model) -> None:
     def added() -> list[ir.Node]:
         return [node for node in all_nodes(model) if ORIGIN in node.metadata_props and not node.domain]
 
+    pools = [node for node in all_nodes(model) if operator_name(node) in ("MaxPool", "AveragePool", "LpPool")]
+    rewrite(model, [node for node in pools if _is_overestimated(node, model)], "grad", _with_true_sizes)
     rewrite(model, [node for node in added() if node.op_type == "Pad"], "grad", _pad_every_axis)
     rewrite(model, [node for node in added() if _computes_in_bfloat16(node)], "grad", _in_single_precision)
+
+
+def _is_overestimated(pool: ir.Node, model: ir.Model) -> bool:
+    """ONNX's inference can count windows that the kernel drops, and a gradient of the true size then fails to load."""
+    inferred = ask_onnx(pool, Site(pool, model).given, model)[0]
+    pairs = zip((inferred and inferred.shape) or (), facts_of(pool.outputs[0]).shape or ())
+    return any(isinstance(theirs, int) and isinstance(ours, int) and theirs > ours for theirs, ours in pairs)
+
+
+def _with_true_sizes(n: Call) -> list[Tensor]:
+    """A Slice that cuts nothing off corrects the inference."""
+    results = Operator(n.node.op_type).outputs([y.facts for y in n.outputs], *n.inputs, **n.node.attributes)
+    ends = [size if isinstance(size, int) else END for size in n.output.shape or ()]
+    return [op.Slice(y, [0] * len(ends), ends) for y in results]
 
 
 def _pad_every_axis(n: Call) -> Tensor | None:

@@ -72,7 +72,12 @@ def _window_counts(n: Site, image: Shape, kernel: Shape) -> list[Dim]:
     is_same, is_pool = n.string("auto_pad").startswith("SAME"), n.node.op_type != "Conv"
     for size, taps, (extent, stride, before, after) in zip(image, kernel, _geometry(n, kernel), strict=True):
         room = size + before + after - extent
-        if is_same and is_pool and (extent != taps or n.int("ceil_mode")):  # Runtimes disagree on these.
+        is_disputed = is_same and is_pool and (extent != taps or n.int("ceil_mode"))  # Runtimes disagree on these.
+        if is_disputed and isinstance(size, int) and isinstance(extent - taps, int) and not n.int("ceil_mode"):
+            # onnxruntime pads as if the window were not dilated.
+            room = (-(-size // stride) - 1) * stride + taps - extent
+            counts.append(dims.floor_quotient(room + stride, stride) if dims.is_size(room) else fresh())
+        elif is_disputed:
             counts.append(dims.derived(("same pool", stride, n.int("ceil_mode")), size, taps, extent))
         elif is_same:
             counts.append(dims.floor_quotient(size + stride - 1, stride))

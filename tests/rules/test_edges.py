@@ -59,6 +59,13 @@ def test_dropout_uses_the_mask_that_it_drew(training, ratio):
     assert set(results["y"]) == ({1} if not training else {0, 4} if ratio == "ratio" else {0, 2})
 
 
+def test_a_float16_mean_loss_counts_past_the_largest_float16():
+    text = "f (float16[N,2] x, int64[N] labels) => (float16 y) { y = NegativeLogLikelihoodLoss(x, labels) }"
+    rows = 2**17
+    results = run(ad.grad(parse(text)), x=np.full((rows, 2), -3, np.float16), labels=np.zeros(rows, np.int64))
+    assert (results["y"], results["x_grad"][-1].tolist()) == (3, [-1 / rows, 0])
+
+
 def test_a_bit_cast_is_refused():
     model = parse("f (float[2] x) => (float[2] y) { i = BitCast<to = 6>(x) z = BitCast<to = 1>(i) y = Add(x, z) }", 26)
     with pytest.raises(ad.AutodiffError, match="reads the bits"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from onnx_autodiff.emit.arrays import widened
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Tensor, op
 from onnx_autodiff.prepare.expand.registry import expansion
@@ -34,7 +35,8 @@ def _negative_log_likelihood(n: Call, log_probabilities: Tensor) -> Tensor:
         losses = losses * weights
     if n.string("reduction") == "none":
         return losses
-    total = op.ReduceSum(losses, keepdims=0)
-    if n.string("reduction") == "sum":
-        return total
-    return total / (op.Size(losses).cast(losses.dtype) if weights is None else op.ReduceSum(weights, keepdims=0))
+    total = op.ReduceSum(widened(losses), keepdims=0)  # Half precision holds neither a long sum nor its count.
+    if n.string("reduction") == "mean":
+        weight = op.Size(losses).cast(total.dtype) if weights is None else op.ReduceSum(widened(weights), keepdims=0)
+        total = total / weight
+    return total.cast(losses.dtype)

@@ -7,6 +7,14 @@ CASES = [
     Case("y = MaxPool<kernel_shape = [2, 2, 2], dilations = [1, 2, 1]>(x)", x=(1, 2, 3, 4, 3)),
     Case('y = MaxPool<kernel_shape = [3, 2], strides = [2, 2], auto_pad = "SAME_LOWER">(x)', x=(1, 2, 5, 5)),
     Case("y, where = MaxPool<kernel_shape = [2, 2], storage_order = 1>(x)", x=(2, 2, 3, 4)),
+    # ONNX's inference counts a last window that the kernel drops.
+    *(
+        Case(
+            f"p = {pool}, kernel_shape = [3, 3], strides = [3, 3], pads = [1, 1, 1, 1], ceil_mode = 1>(x) y = Sin(p)",
+            x=(1, 2, 8, 10),
+        )
+        for pool in ("MaxPool<storage_order = 0", "LpPool<p = 2", "AveragePool<count_include_pad = 1")
+    ),
     Case("y = GlobalAveragePool(x)", x=(2, 3, 4, 2)),
     Case("y = GlobalMaxPool(x)", x=(2, 3, 4, 2)),
     *(Case(f"y = GlobalLpPool<p = {p}>(x)", x=(2, 2, 3, 2)) for p in (1, 2, 3)),
