@@ -220,3 +220,19 @@ def test_the_bias_of_a_packed_product_is_a_weight_and_its_scales_are_not():
     derived = ad.grad(parse(f"g (float[2, 16] x) => (float[2, 3] y) {{ {text} }}", **stored))
     assert output_names(derived) == ["y", "bias_grad"]
     np.testing.assert_allclose(run(derived, x=random(2, 16), y_grad=random(2, 3))["bias_grad"], random(2, 3).sum(0))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "d = DequantizeLinear(w, s, one) r = Transpose(d) y = Mul(x, r)",
+        "m = Gather<axis = 1>(w, picks) d = DequantizeLinear(m, s, one) r = Transpose(d) y = Add(x, r)",
+        "q = QuantizeLinear(x, s, one) d = DequantizeLinear(q, s, one) y = MatMul(d, weight)",
+    ],
+)
+def test_onnxruntime_loads_signed_levels_that_are_reshaped(text):
+    """By the source, whose opset is raised, or by the backward pass."""
+    stored = {name: STORED[name] for name in ("w", "s", "one")} | {"weight": random(4, 5)}
+    model = parse(f"g (float[2, 3, 4] x, int64[3] picks) => (float[] y) {{ {text} }}", opset=17, **stored)
+    report = ad.verify(model, wrt=["x", "weight"], allow_zero=True, straight_through=True, data={"picks": np.arange(3)})
+    report.raise_for_failure()
