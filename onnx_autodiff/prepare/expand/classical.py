@@ -65,9 +65,11 @@ def linear_classifier(n: Call) -> list[Tensor]:
         return [op.Gather(labels, op.ArgMax(scores, axis=1, keepdims=0)), _transformed(n, scores)]
     if len(names or numbers) != 2 or n.string("post_transform") == "PROBIT":
         raise Unsupported("it has a single score, in a form that is not supported")
-    # From one score for two classes onnxruntime makes these two, whatever `post_transform` says.
-    chosen = op.Squeeze(scores > 0, [1]).cast(ir.DataType.INT64)
-    return [op.Gather(labels, chosen), op.Concat(1 - scores, scores, axis=1)]
+    label = op.Gather(labels, op.Squeeze(scores > 0, [1]).cast(ir.DataType.INT64))
+    if n.string("post_transform") == "LOGISTIC":
+        return [label, op.Sigmoid(op.Concat(-scores, scores, axis=1))]
+    # From one score for two classes onnxruntime makes these two, even if `post_transform` is SOFTMAX.
+    return [label, op.Concat(1 - scores, scores, axis=1)]
 
 
 def linear_parameters(n: Call) -> dict[str, Array]:
