@@ -70,12 +70,12 @@ def verify_with_progress(model: ModelLike, derived: ModelLike | None, **options:
 def print_report(report: Report) -> None:
     tally = Counter(check.status.value for check in report.gradients)
     counts = ", ".join(f"{count:,} {status}" for status, count in tally.items())
-    print_line(
-        f"{report.status.upper()}: {counted(len(report.gradients), 'gradient')} ({counts})", _STYLES[report.status]
-    )
+    subject = f"{counted(len(report.gradients), 'gradient')} ({counts})" if tally else "the update"
+    print_line(f"{report.status.upper()}: {subject}", _STYLES[report.status])
     print_heading("Model")
     print_rows((check.status, str(check) if check.reason else check.name) for check in report.checks)
-    print_heading(f"Gradients, worst first (relative error, {report.rtol:g} allowed)")
+    if report.gradients:
+        print_heading(f"Gradients, worst first (relative error, {report.rtol:g} allowed)")
     rows = ((c.status, c.name, _error(c), c.reason) for c in report.gradients)
     print_rows(rows, _SHOWN, " (--json lists all)")
     inputs = [" ".join(f"{name}{shape}" for name, shape in shapes.items()) for shapes in report.input_shapes]

@@ -19,6 +19,7 @@ class NotAWeight(StrEnum):
     STATISTIC = "batch-norm statistic"
     SCALE = "quantization scale"
     MASK = "mask"
+    EMPTY = "empty"
     REGION = "region of interest"
     UNREACHED = "no gradient reaches it"
 
@@ -66,6 +67,8 @@ def final_uses(value: ir.Value, model: ir.Model) -> Iterator[tuple[ir.Node, int]
 def _classify(value: ir.Value, tensor: ir.TensorProtocol, model: ir.Model) -> NotAWeight | None:
     if not tensor.shape.rank():
         return NotAWeight.SCALAR
+    if not tensor.size:
+        return NotAWeight.EMPTY
     for node, index in final_uses(value, model):
         reason, indices = _FIXED_INPUTS.get(operator_name(node), (None, ()))
         if index in indices:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -11,6 +11,7 @@ from onnx_autodiff.errors import UsageError
 from onnx_autodiff.graph import manifest
 from onnx_autodiff.graph.manifest import Role
 from onnx_autodiff.graph.scopes import defined_in, name_of, nested
+from onnx_autodiff.graph.tensors import Array
 from onnx_autodiff.prepare.pipeline import prepare
 from onnx_autodiff.shapes.facts import facts_of
 
@@ -28,6 +29,7 @@ class Contract:
     exposed: dict[ir.Value, str] = field(default_factory=dict)
     stopped: Sequence[ir.Value] = ()
     straight_through: bool = False
+    overrides: Mapping[str, Array | None] = field(default_factory=dict)  # Of the derived model's feeds. None omits one.
 
 
 def read_contract(source: ir.Model, derived: ir.Model) -> Contract:

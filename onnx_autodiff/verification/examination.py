@@ -15,7 +15,7 @@ from onnx_autodiff.graph.scopes import all_nodes, name_of, places, subgraphs
 from onnx_autodiff.verification.anchors import Anchors
 from onnx_autodiff.verification.budget import Budget
 from onnx_autodiff.verification.contract import Contract
-from onnx_autodiff.verification.inputs import Feeds, InputMaker, by_name
+from onnx_autodiff.verification.inputs import Feeds, InputMaker, Maker, by_name
 from onnx_autodiff.verification.judge import Claim, Judge
 from onnx_autodiff.verification.reference.interpreter import Interpreter, NodeError
 from onnx_autodiff.verification.reference.operators import Evaluator
@@ -23,7 +23,7 @@ from onnx_autodiff.verification.report import Check, Status
 from onnx_autodiff.verification.runtime import PLAIN, TUNED, BoundedSession, ModelFile, RunError, Setting
 from onnx_autodiff.verification.tolerance import default_tolerance
 from onnx_autodiff.verification.trial import Outputs, Trial
-from onnx_autodiff.verification.values import flatten, shape_of
+from onnx_autodiff.verification.values import Datum, flatten, shape_of
 
 Progress = Callable[[str], None]
 
@@ -68,8 +68,9 @@ class Examination:
         self.checks: dict[str, Check] = {}
         self.input_shapes: list[dict[str, object]] = []
         self.failure: Failure | None = None
+        self.latest: tuple[Trial, dict[str, Datum]] | None = None  # With the derived model's results.
 
-    def run(self, given: Feeds) -> None:
+    def run(self, given: Feeds, last: Maker | None = None) -> None:
         budget = self._interpreter.budget = Budget.of(self.contract.source, given.values())
         try:
             session = BoundedSession(self._source.path, self._source.runtime, budget)
@@ -80,7 +81,7 @@ class Examination:
                 SOURCE_RUNS, Status.INCONCLUSIVE, [f"onnxruntime cannot load the source itself: {error}{remedy}"]
             )
             return
-        maker = InputMaker(self.contract.source, given, session, budget, self._rng)
+        maker = InputMaker(self.contract.source, given, session, budget, self._rng, last)
         try:
             for index, feeds in enumerate(itertools.islice(maker, _TRIALS + _SPARE_TRIALS if maker.missing else 1)):
                 self._try(feeds, f"inputs {index + 1}")
@@ -119,9 +120,11 @@ class Examination:
         return Judge(trial.objective(), claims, self.tolerance, self._rng)
 
     def _try(self, feeds: Feeds, label: str) -> None:
-        contract = self.contract
+        contract, self.latest = self.contract, None
         self._progress(f"{label}: running the source")
-        self.input_shapes.append({name_of(value): shape_of(datum) for value, datum in feeds.items()})
+        self.input_shapes.append(
+            {name_of(v): shape_of(datum) for v, datum in feeds.items() if v not in contract.weights}
+        )
         source = {setting: self._source.run(by_name(feeds), setting) for setting in (PLAIN, TUNED)}
         trial = Trial(contract, self._interpreter, feeds, self._rng)
         self._graphs_run |= trial.record.graphs_run
@@ -133,6 +136,7 @@ class Examination:
             self._note(RUNS, Status.FAIL, [str(error)])
             return
         self._note(RUNS, Status.FAIL, [])
+        self.latest = trial, derived[PLAIN]
         rtol = max(self._defaults.rtol, self.tolerance.rtol)
         self._note(OUTPUTS, Status.FAIL, trial.output_faults(contract, source, derived, rtol))
         outputs = list(contract.source.graph.outputs)

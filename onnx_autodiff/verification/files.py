@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -14,18 +16,37 @@ from onnx_autodiff.graph import state
 from onnx_autodiff.graph.edit import copy_model
 from onnx_autodiff.graph.load import ModelLike
 from onnx_autodiff.graph.save import save
-from onnx_autodiff.graph.scopes import name_of
 from onnx_autodiff.graph.tensors import read, stored_tensor
 from onnx_autodiff.passes.names import make_names_unique
 from onnx_autodiff.verification.contract import Contract
 from onnx_autodiff.verification.draws import is_random, pin_draws
+from onnx_autodiff.verification.popart import PopartFile
 from onnx_autodiff.verification.report import Check, Status
+from onnx_autodiff.verification.runtime import ModelFile, Runtime
 
 VALID = "valid ONNX"
 STATE = "starting state"
 
 
-def stage(model: ir.Model, path: Path, seed: int, original: ModelLike | None = None) -> Path:
+@dataclass(frozen=True)
+class Bench:
+    """Where and how one verification runs its models."""
+
+    scratch: Path
+    runtime: Runtime
+    seed: int
+    for_popart: bool
+    tell: Callable[[str], None]
+
+    def source_file(self, model: ir.Model, name: str, original: ModelLike | None = None) -> ModelFile:
+        return ModelFile(_stage(model, self.scratch / name, self.seed, original), self.runtime)
+
+    def derived_file(self, model: ir.Model, name: str, original: ModelLike | None = None) -> ModelFile:
+        kind = PopartFile if self.for_popart else ModelFile
+        return kind(_stage(model, self.scratch / name, self.seed, original), self.runtime)
+
+
+def _stage(model: ir.Model, path: Path, seed: int, original: ModelLike | None = None) -> Path:
     """A file that holds `model`, with its draws pinned. That is the user's own file, wherever it can be."""
     if is_random(model):
         model = copy_model(model)
@@ -53,12 +74,13 @@ def check_validity(source: Path, derived: Path) -> Check:
 
 def check_state(contract: Contract, derived: ir.Model) -> list[Check]:
     carried = state.carried_by(derived)
-    compared = {value: carried[port] for value, port in contract.weights.items() if port in carried}
-    for value, array in compared.items():
-        tensor = stored_tensor(value)
-        if tensor is not None and not np.array_equal(array, read(tensor), equal_nan=True):
-            return [Check(STATE, Status.FAIL, f"'{name_of(value)}' does not start as the source's weight")]
-    return [Check(STATE, Status.PASS)] if compared else []
+    stored = ((port, stored_tensor(value)) for value, port in contract.weights.items() if port in carried)
+    wanted = {port: read(tensor) for port, tensor in stored if tensor is not None}
+    wanted |= {name: array for name, array in state.carried_by(contract.source).items() if name in carried}
+    for name, array in wanted.items():
+        if not np.array_equal(carried[name], array, equal_nan=True):
+            return [Check(STATE, Status.FAIL, f"'{name}' does not start as the source's weight")]
+    return [Check(STATE, Status.PASS)] if wanted else []
 
 
 def _is_plain_file(path: Path) -> bool:

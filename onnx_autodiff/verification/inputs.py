@@ -54,13 +54,29 @@ _LOOKUPS = {"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterN
 _LOSSES = {"NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"}
 
 
+@dataclass(frozen=True)
+class Maker:
+    """Makes these inputs, given all the others."""
+
+    values: list[ir.Value]
+    make: Callable[[Feeds, Budget], Feeds]
+
+
 class InputMaker:
     def __init__(
-        self, model: ir.Model, given: Feeds, source: Session, budget: Budget, rng: np.random.Generator
+        self,
+        model: ir.Model,
+        given: Feeds,
+        source: Session,
+        budget: Budget,
+        rng: np.random.Generator,
+        last: Maker | None = None,
     ) -> None:
         self._budget = budget
         self._model, self._given, self._source, self._rng = model, given, source, rng
         self.missing = [value for value in model.graph.inputs if value not in given and not value.is_initializer()]
+        self._last = last if last is not None and not given.keys() >= set(last.values) else None
+        self._guessed = [value for value in self.missing if last is None or value not in last.values]
 
     def __iter__(self) -> Iterator[Feeds]:
         """New values without end, at two sizes in turn. Raises `RunError` if the source accepts none."""
@@ -89,7 +105,7 @@ class InputMaker:
         found: list[Shapes] = []
         for sizes in _SIZES:
             chosen = dict(fixed)
-            shapes = {value: _shape(value, sizes, chosen) for value in self.missing}
+            shapes = {value: _shape(value, sizes, chosen) for value in self._guessed}
             is_small = all(np.prod(shape, dtype=float) <= _MAX_ELEMENTS for shape in shapes.values())
             if shapes not in found and (is_small or not found):
                 found.append(shapes)
@@ -103,7 +119,9 @@ class InputMaker:
             tried: list[tuple[float, Feeds]] = []
             try:
                 for floats in _FLOAT_RANGES if self.missing else (None,):
-                    feeds = self._given | {v: self._datum(v, shapes, floats, integer, turn) for v in self.missing}
+                    feeds = self._given | {v: self._datum(v, shapes, floats, integer, turn) for v in self._guessed}
+                    if self._last is not None:
+                        feeds = self._last.make(feeds, self._budget) | feeds
                     tried.append((self._flaws(feeds), feeds))
                     if not tried[-1][0]:
                         break

@@ -159,7 +159,8 @@ class Judge:
 
     def _probes(self, claims: Sequence[Claim]) -> Iterator[Probe]:
         """The first direction follows the claimed gradients, which a wrong scale cannot escape. The rest are random."""
-        for index in range(_PROBES):
+        is_one_number = sum(claim.first.size for claim in claims) == 1  # It has only one direction.
+        for index in range(1 if is_one_number else _PROBES):
             direction = {claim.value: self._share(claim, aligned=index == 0) for claim in claims}
             settings = claims[0].gradients
             yield Probe(direction, {s: sum(dot(c.gradients[s], direction[c.value]) for c in claims) for s in settings})

@@ -52,7 +52,9 @@ class Trial:
         """The inputs of a model derived under `contract`."""
         seeds = {port: self._seeds[value] for value, port in contract.seeds.items() if port is not None}
         weights = {port: _typed(self.record.values[value], value) for value, port in contract.weights.items()}
-        return by_name(self.feeds) | seeds | {port: weight.copy() for port, weight in weights.items()}
+        feeds = by_name(self.feeds) | seeds | {port: weight.copy() for port, weight in weights.items()}
+        kept = {name: datum for name, datum in feeds.items() if name not in contract.overrides}
+        return kept | {name: datum for name, datum in contract.overrides.items() if datum is not None}
 
     def reference_faults(self, source: dict[str, Datum], outputs: list[ir.Value], rtol: float) -> Iterator[str]:
         """Integer outputs may differ where rounding breaks a tie, and no gradient depends on them."""

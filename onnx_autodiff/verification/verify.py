@@ -6,6 +6,7 @@ import contextlib
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +23,19 @@ from onnx_autodiff.verification.contract import Contract, contract_of, read_cont
 from onnx_autodiff.verification.data import DataLike, read_data
 from onnx_autodiff.verification.draws import pin_draws
 from onnx_autodiff.verification.examination import Examination, Progress
-from onnx_autodiff.verification.files import check_state, check_validity, stage
+from onnx_autodiff.verification.files import Bench, check_state, check_validity
+from onnx_autodiff.verification.forward import is_for_training
 from onnx_autodiff.verification.junit import write_junit
 from onnx_autodiff.verification.locate import locate
-from onnx_autodiff.verification.popart import PopartFile, check_device, is_for_popart, popart_checks
+from onnx_autodiff.verification.popart import check_device, is_for_popart, popart_checks
 from onnx_autodiff.verification.reference.foreign import expand_foreign
 from onnx_autodiff.verification.report import Check, Report, Status
 from onnx_autodiff.verification.runtime import CPU, ModelFile, RunError, Runtime
 from onnx_autodiff.verification.tolerance import check_overrides
+from onnx_autodiff.verification.training import Training, check_update
+from onnx_autodiff.verification.update import UPDATE_RTOL
 
+# Never `rules`: a file's metadata must not name code to run.
 _SHAPING_OPTIONS = ("of", "stop_gradient", "straight_through", "stitch", "target", "dim", "input_shape")
 
 
@@ -72,57 +77,72 @@ def verify(
     check_device(device, for_popart)
     if junit is not None:
         check_destination(Path(junit), source_files(source) | source_files(candidate))
-    contract = read_contract(source, candidate)
-    expand_foreign(contract.source)
-    pin_draws(contract.source, seed)
-    given = read_data(state.carried_by(source), contract.source.graph)
-    given |= {} if data is None else read_data(data, contract.source.graph)
 
     with tempfile.TemporaryDirectory(prefix="onnx-autodiff-") as scratch:
-
-        def on_disk(staged: ir.Model, name: str, original: ModelLike | None = None) -> ModelFile:
-            file = PopartFile if for_popart and staged is not source else ModelFile
-            return file(stage(staged, Path(scratch) / name, seed, original), runtime)
-
+        bench = Bench(Path(scratch), runtime, seed, for_popart, tell)
         tell("checking the file")
-        files = on_disk(source, "source.onnx", model), on_disk(candidate, "derived.onnx", derived)
-        checks = [check_validity(files[0].path, files[1].path), *check_state(contract, candidate)]
-        anchors = Anchors(contract.source, candidate, lambda revealing: on_disk(revealing, "revealing.onnx"))
-        examination = Examination(contract, *files, anchors, (rtol, atol), np.random.default_rng(seed), tell)
-        examination.run(given)
+        files = bench.source_file(source, "source.onnx", model), bench.derived_file(candidate, "derived.onnx", derived)
+        checks = [check_validity(files[0].path, files[1].path)]
+        report = _examine(source, candidate, files, bench, data, (rtol, atol), strict)
         if for_popart:
-            checks += popart_checks(candidate, files[1], device, examination.tolerance.rtol)
+            checks += popart_checks(candidate, files[1], device, report.rtol)
 
-        def derive(wrt: list[str]) -> tuple[Contract, ModelFile]:
-            options = grad_options if derived is None else _recorded_options(candidate)
-            inner = _quiet_grad(source, options | {"wrt": wrt, "freeze": [], "weights": "embedded"})
-            return contract_of(contract.source, manifest.read(inner)[-1]), on_disk(inner, "inner.onnx")
-
-        suspects: list[str] = []
-        if examination.failure is not None and manifest.read(candidate) != manifest.read(source):
-            tell("finding where the error first appears")
-            with contextlib.suppress(AutodiffError, RunError):  # The failure stands, with or without its place.
-                suspects = locate(examination, examination.failure, derive)
-
-    report = _report(examination, checks, suspects, strict)
+    report = replace(report, checks=(checks[0], *report.checks, *checks[1:]))
     if junit is not None:
         write_junit(report, Path(junit))
     return report
 
 
-def _recorded_options(derived: ir.Model) -> dict[str, Any]:
-    """Those that shape the backward pass. A file's metadata must never name `rules`, which are code to run."""
-    options = manifest.read(derived)[-1].options
-    return {name: options[name] for name in _SHAPING_OPTIONS if name in options}
+def _examine(
+    source: ir.Model,
+    derived: ir.Model,
+    files: tuple[ModelFile, ModelFile],
+    bench: Bench,
+    data: DataLike | None,
+    overrides: tuple[float | None, float | None],
+    strict: bool,
+) -> Report:
+    rng, history = np.random.default_rng(bench.seed), manifest.read(derived)
+    transform = history[-1] if history and history != manifest.read(source) else None
+    if transform is not None and transform.options.get("split") == "update":
+        return Report((check_update(derived, files[1], rng),), (), UPDATE_RTOL, {}, (), (), ())
+    training = Training(source, derived, rng) if transform is not None and is_for_training(transform) else None
+    if training is None:
+        contract, forward, gradient, examined = read_contract(source, derived), source, derived, files
+    else:
+        contract, forward, gradient = training.contract, training.forward, training.gradient
+        gradient_file = files[1] if gradient is derived else bench.derived_file(gradient, "gradient.onnx")
+        examined = bench.source_file(forward, "forward.onnx"), gradient_file
+    checks = check_state(contract, derived)
+    expand_foreign(contract.source)
+    pin_draws(contract.source, bench.seed)
+    given = read_data(state.carried_by(contract.source), contract.source.graph) | (training.given if training else {})
+    given |= {} if data is None else read_data(data, contract.source.graph)
 
+    anchors = Anchors(contract.source, gradient, lambda revealing: bench.derived_file(revealing, "revealing.onnx"))
+    examination = Examination(contract, *examined, anchors, overrides, rng, bench.tell)
+    examination.run(given, training and training.target_maker(bench))
+    if training is not None and examination.latest is not None:
+        bench.tell("checking the loss and the update")
+        checks += training.checks(*examination.latest, examination.tolerance.rtol, (*files, examined[1]), bench)
 
-def _quiet_grad(source: ir.Model, options: dict[str, Any]) -> ir.Model:
-    with warnings.catch_warnings(action="ignore", category=AutodiffWarning):
-        return grad(source, **options | {"allow_zero": True})
+    suspects: list[str] = []
+    if examination.failure is not None and transform is not None:
+        options = {name: transform.options[name] for name in _SHAPING_OPTIONS if name in transform.options}
+
+        def derive(wrt: list[str]) -> tuple[Contract, ModelFile]:
+            with warnings.catch_warnings(action="ignore", category=AutodiffWarning):
+                inner = grad(forward, **options, wrt=wrt, allow_zero=True)
+            return contract_of(contract.source, manifest.read(inner)[-1]), bench.derived_file(inner, "inner.onnx")
+
+        bench.tell("finding where the error first appears")
+        with contextlib.suppress(AutodiffError, RunError):  # The failure stands, with or without its place.
+            suspects = locate(examination, examination.failure, derive)
+    return _report(examination, checks, suspects, strict)
 
 
 def _report(examination: Examination, checks: list[Check], suspects: list[str], strict: bool) -> Report:
-    checks = [*checks, *examination.checks.values()]
+    checks = [*examination.checks.values(), *checks]
     skipped = examination.branches_not_taken()
     if strict and skipped:
         reason = f"no input entered {skipped[0]}. Give inputs that do with --data"

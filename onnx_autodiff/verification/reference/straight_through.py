@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.graph.attributes import Attributes
 from onnx_autodiff.graph.names import ORIGIN
-from onnx_autodiff.graph.schemas import input_type_variables
+from onnx_autodiff.graph.schemas import NEWEST_OPSET, input_type_variables
 from onnx_autodiff.graph.scopes import operator_name
 from onnx_autodiff.graph.tensors import Array
 from onnx_autodiff.verification.reference import windows
@@ -37,6 +37,9 @@ def cross(n: Attributes, then: Visit, inputs: list[Datum]) -> list[Datum] | None
         return listed((recorded + (inputs[0] - then.inputs[0]) / then.outputs[1], *then.outputs[1:]))
     if name in ("Cast", "CastLike") and carries_fractions(then, inputs) and recorded.dtype.kind in "iu":
         return inputs[:1]
+    if name == f"{_MS}DynamicQuantizeLSTM":
+        runs = zip(then.outputs, _dynamic_lstm(n, *inputs), _dynamic_lstm(n, *then.inputs))
+        return [None if y is None else y + (now - before) for y, now, before in runs]
     if name not in _UNROUNDED or (name == "Round" and ORIGIN in n.node.metadata_props):
         return None
     absent = [None] * (_MOST_INPUTS - len(inputs))
@@ -69,6 +72,15 @@ def _levels(n: Attributes, y: Array, scale: Array | None, zero: Array | None, ax
 
 def _channels_first(n: Attributes, function: Callable[[Array], Array], x: Array) -> Array:
     return np.moveaxis(function(np.moveaxis(x, -1, 1)), 1, -1) if n.int("channels_last", 0) else function(x)
+
+
+def _dynamic_lstm(n: Attributes, *x: Any) -> list[Datum]:
+    def weight(levels: Array, scale: Array, zero: Array) -> Any:
+        shape = (len(levels), -1, 1)
+        return (levels.swapaxes(1, 2).astype(np.float64) - zero.reshape(shape)) * scale.reshape(shape)
+
+    plain = Attributes(ir.Node("", "LSTM", [], n.node.attributes, num_outputs=3), {"": NEWEST_OPSET})
+    return listed(KERNELS["LSTM"](plain, x[0], weight(x[1], *x[8:10]), weight(x[2], *x[10:12]), *x[3:8]))
 
 
 @_unrounded("Round")
