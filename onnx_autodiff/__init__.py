@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from onnx_autodiff.graph.load import load
     from onnx_autodiff.graph.save import save
     from onnx_autodiff.rules.registry import gradient_rule
+    from onnx_autodiff.runtime.fit import fit
+    from onnx_autodiff.runtime.trainer import Trainer
     from onnx_autodiff.transforms.export import export
     from onnx_autodiff.transforms.grad import grad
     from onnx_autodiff.transforms.inspect import inspect
@@ -37,9 +39,11 @@ __all__ = [
     "InconclusiveError",
     "NotDifferentiableError",
     "Tensor",
+    "Trainer",
     "UsageError",
     "VerificationError",
     "export",
+    "fit",
     "grad",
     "gradient_rule",
     "initial_state",
@@ -56,7 +60,9 @@ __all__ = [
 _HOMES = {
     "Call": "emit.call",
     "Tensor": "emit.tensor",
+    "Trainer": "runtime.trainer",
     "export": "transforms.export",
+    "fit": "runtime.fit",
     "grad": "transforms.grad",
     "gradient_rule": "rules.registry",
     "initial_state": "transforms.state",

@@ -1,0 +1,1 @@
+"""Running step models on stock onnxruntime."""

@@ -1,0 +1,90 @@
+"""The state that training starts from, and the files that it leaves."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_autodiff.engine.diagnosis import some
+from onnx_autodiff.errors import FileError, UsageError
+from onnx_autodiff.graph import state as state_files
+from onnx_autodiff.graph.load import source_files
+from onnx_autodiff.graph.save import check_destination
+from onnx_autodiff.graph.scopes import name_of
+from onnx_autodiff.graph.state import StateFile
+from onnx_autodiff.runtime.step_model import Signature, StepLike, path_of
+from onnx_autodiff.transforms.export import StateLike
+
+
+def starting_state(step: StepLike, models: list[ir.Model], state: StateLike | None, seed: int | None) -> StateFile:
+    """`state`, or the step model's own. One that holds only weights and statistics gets a fresh optimizer."""
+    signature, path = Signature.of(models), path_of(step)
+    state = state_files.file_beside(path) if state is None and path is not None else state
+    if isinstance(state, str | os.PathLike):
+        file, subject = state_files.read_file(Path(state)), str(state)
+    else:
+        file, subject = StateFile(state_files.carried_by(models[0]) if state is None else state), "the state"
+    if state is None and not file.arrays:
+        raise UsageError("this step model carries no state. Pass state=ad.initial_state(step, source=model).")
+    remedy = "Give a state of this step model"
+    if file.source not in (None, signature.step.source):
+        raise UsageError(f"{subject} was trained from a model with other weights. {remedy}.")
+    arrays = dict(file.arrays)
+    if arrays.keys() == signature.trained:
+        arrays |= state_files.fresh_optimizer_state(models[-1])
+    if lacking := [name for name in signature.following if name not in arrays]:
+        raise UsageError(f"{subject} lacks {some(lacking)}. {remedy}.")
+    if unknown := [name for name in arrays if name not in signature.following]:
+        raise UsageError(f"{subject} holds {some(unknown)}, which the step model does not take. {remedy}.")
+    for value in models[-1].graph.inputs:
+        if (name := name_of(value)) in arrays and value.dtype is not None and value.shape is not None:
+            arrays[name] = np.asarray(arrays[name], value.dtype.numpy())
+            if (shape := list(arrays[name].shape)) != list(value.shape):
+                raise UsageError(f"'{name}' has shape {shape} in {subject}, not {list(value.shape)}. {remedy}.")
+    if seed is not None and not 0 <= seed < 2**31:
+        raise UsageError(f"--seed must be from 0 to {2**31 - 1}, not {seed}.")
+    if seed is not None and signature.seed is not None:
+        arrays[signature.seed] = np.array(seed, np.int32)
+    return replace(file, arrays=arrays, source=signature.step.source)
+
+
+def protected_files(step: StepLike, models: list[ir.Model]) -> dict[Path, str]:
+    """What a checkpoint must never replace, and what each file is."""
+    files = {file: "the step model" for model in models for file in source_files(model)}
+    path = path_of(step)
+    return files | ({state_files.file_beside(path): "the step model's starting state"} if path else {})
+
+
+def check_output(path: Path, protected: Mapping[Path, str]) -> None:
+    check_destination(path, ())
+    for file, role in protected.items():
+        if os.path.realpath(path) == os.path.realpath(file) or (
+            path.exists() and file.exists() and path.samefile(file)
+        ):
+            raise UsageError(f"{path} is {role}, which is never overwritten. Choose another name with -o.")
+    if not os.access(path.parent, os.W_OK):
+        raise FileError(f"cannot write in {path.parent}. Choose another place with -o.")
+
+
+def write_checkpoint(file: StateFile, path: Path) -> None:
+    """`path` holds the old state or the new, whenever the process dies."""
+    scratch = path.with_name(f".{path.name}.partial")  # A fixed name, so that the next write clears what a kill left.
+    draft, ordinary = scratch / "state", scratch / "ordinary"
+    try:
+        scratch.mkdir(exist_ok=True)
+        state_files.write_file(file, draft)
+        ordinary.touch()
+        shutil.copymode(ordinary, draft)  # safetensors makes its files private.
+        with draft.open("r+b") as written:
+            os.fsync(written)
+        draft.replace(path)
+    except OSError as error:
+        raise FileError(f"cannot write {path}: {error.strerror}. Make room, or choose another place.") from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)

@@ -1,0 +1,173 @@
+"""`fit`: a step model run over data, on every rank that was launched."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnx_autodiff.errors import AutodiffWarning, UsageError
+from onnx_autodiff.graph.load import PathLike
+from onnx_autodiff.graph.state import StateFile
+from onnx_autodiff.graph.tensors import Array
+from onnx_autodiff.runtime import interrupts
+from onnx_autodiff.runtime.checkpoints import check_output, protected_files, starting_state, write_checkpoint
+from onnx_autodiff.runtime.data import Batches, DataLike, batches_of
+from onnx_autodiff.runtime.evaluation import Evaluator
+from onnx_autodiff.runtime.progress import Epoch, Position, Progress
+from onnx_autodiff.runtime.ranks import Ranks, launched, shared
+from onnx_autodiff.runtime.schedule import Schedule
+from onnx_autodiff.runtime.session import Device
+from onnx_autodiff.runtime.step_model import StepLike, read_step
+from onnx_autodiff.runtime.stepper import Stepper
+from onnx_autodiff.runtime.trainer import stepper_for
+from onnx_autodiff.transforms.export import StateLike
+from onnx_autodiff.verification.runtime import CPU
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """The trained state by input name, and every epoch, also those before a resume."""
+
+    state: dict[str, Array]
+    epochs: list[Epoch]
+
+
+def fit(
+    model: StepLike,
+    data: DataLike,
+    *,
+    output: PathLike | None = None,
+    epochs: int = 1,
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
+    state: StateLike | None = None,
+    validation: DataLike | None = None,
+    schedule: str = "constant",
+    warmup: int = 0,
+    seed: int | None = None,
+    shuffle: bool = True,
+    checkpoint_every: int | None = None,
+    resume: bool = False,
+    provider: str = CPU,
+    threads: int | None = None,
+    progress: Callable[[Progress], None] | None = None,
+) -> Fitted:
+    """Train the step `model` on `data`. Under `mpiexec`, every rank calls this with the same arguments.
+
+    The options are those of the command, which docs/training.md describes.
+
+    Args:
+        data: An `.npz` file, a folder of `.npy` files, arrays by input name, or an iterable of such batches.
+        output: The state file to write after each epoch.
+        progress: Called on rank 0 after each step and each epoch.
+
+    Raises:
+        AutodiffError: A file or an option is bad, or the data does not fit the model.
+        KeyboardInterrupt: After SIGINT or SIGTERM, once the state is in `output`.
+    """
+    ranks, output = launched(), None if output is None else Path(output)
+    with ranks.job():
+        with ranks.failing_together():
+            _check_options(epochs, checkpoint_every, resume, output, [data, validation])
+            device, models = Device(provider, ranks.threads if threads is None else threads), read_step(model)
+            if output is not None and ranks.rank == 0:
+                given = {"the data": data, "the validation data": validation, "the given state": state}
+                inputs = {Path(path): role for role, path in given.items() if isinstance(path, str | os.PathLike)}
+                check_output(output, inputs | protected_files(model, models))
+        checkpoint = ranks.from_first(lambda: output if resume and output and output.exists() else None)
+        start = ranks.from_first(lambda: starting_state(model, models, checkpoint or state, seed))
+
+        with ranks.failing_together():
+            stepper, record = stepper_for(models, start.arrays, device, ranks), start.progress
+            models.clear()  # The sessions have the frozen weights now.
+            del start
+            batches, step = batches_of(data, "the data", stepper, batch_size, ranks.size), stepper.signature.step
+            peak = step.hyperparameters["learning_rate"] if learning_rate is None else learning_rate
+            rates = Schedule(schedule, float(peak), warmup, batches.length and batches.length * epochs)
+            settings = {**batches.identity, "--seed": seed or 0, "--shuffle": shuffle, **rates.identity}
+            position = Position.resumed(record, settings, checkpoint) if checkpoint else Position(settings)
+            validate = None if validation is None else _validator(model, validation, stepper, batch_size, ranks)
+        ranks.agree((step, settings, epochs, validate is None), "its model, its data or its options")
+
+        run = _Run(stepper, ranks, batches, rates, position, output, progress if ranks.rank == 0 else None)
+        with interrupts.deferred() as signals:
+            while position.epoch.number <= epochs:
+                run.train_epoch((seed or 0, position.epoch.number) if shuffle else None, checkpoint_every, signals)
+                run.end_epoch(validate() if validate else None)
+        if skipped := sum(epoch.skipped for epoch in position.done):
+            message = f"{skipped:,} of {position.steps:,} steps changed nothing, since their gradients were not finite."
+            warnings.warn(message, AutodiffWarning, stacklevel=2)
+        return Fitted({name: array.copy() for name, array in stepper.arrays().items()}, position.done)
+
+
+def _check_options(
+    epochs: int, checkpoint_every: int | None, resume: bool, output: Path | None, data: list[DataLike | None]
+) -> None:
+    for flag, number in (("--epochs", epochs), ("--checkpoint-every", checkpoint_every)):
+        if number is not None and number < 1:
+            raise UsageError(f"{flag} must be 1 or more, not {number}.")
+    if output is None and (resume or checkpoint_every):
+        raise UsageError("checkpoints need a file. Give `output`.")
+    if epochs > 1 and any(isinstance(batches, Iterator) for batches in data):
+        raise UsageError("an iterator lasts only one epoch. Give a list, or what can be iterated for each epoch.")
+
+
+def _validator(
+    model: StepLike, data: DataLike, stepper: Stepper, size: int | None, ranks: Ranks
+) -> Callable[[], float]:
+    """The ranks take whole batches in turn."""
+    batches = batches_of(data, "the validation data", stepper, stepper.layout.fixed or size)
+    evaluator = Evaluator(read_step(model)[0], stepper)
+
+    def loss() -> float:
+        own = itertools.islice(batches.shares(Ranks()), ranks.rank, None, ranks.size)
+        return evaluator.loss((batch for batch, _ in own), ranks)
+
+    return loss
+
+
+@dataclass
+class _Run:
+    stepper: Stepper
+    ranks: Ranks
+    batches: Batches
+    rates: Schedule
+    position: Position
+    output: Path | None
+    progress: Callable[[Progress], None] | None
+    speed: float = 0
+
+    def train_epoch(self, order: tuple[int, int] | None, checkpoint_every: int | None, signals: list[int]) -> None:
+        position, started, examples = self.position, time.perf_counter(), 0
+        for share, count in self.batches.shares(self.ranks, start=position.epoch.steps, order=order):
+            if self.ranks.total([len(signals)]) != [0]:
+                self._save()
+                kept = f"{self.output} holds step {position.steps:,}. Go on with --resume." if self.output else ""
+                raise shared(KeyboardInterrupt(kept))
+            outcome = self.stepper.step(share, count, self.rates.rate(position.steps))
+            position.add_step(outcome)
+            examples += outcome.examples
+            self.speed = examples / (time.perf_counter() - started)
+            if checkpoint_every and position.steps % checkpoint_every == 0:
+                self._save()
+            self._report(position.epoch, is_complete=False)
+
+    def end_epoch(self, validation_loss: float | None) -> None:
+        self.position.end_epoch(validation_loss)
+        self._save()
+        self._report(self.position.done[-1], is_complete=True)
+
+    def _save(self) -> None:
+        if self.output is not None and self.ranks.rank == 0:
+            source = self.stepper.signature.step.source
+            write_checkpoint(StateFile(self.stepper.arrays(), source, self.position.record()), self.output)
+
+    def _report(self, epoch: Epoch, *, is_complete: bool) -> None:
+        if self.progress is not None:
+            rate = self.rates.rate(self.position.steps - 1)
+            self.progress(Progress(epoch, is_complete, self.batches.length, rate, self.speed))

@@ -1,0 +1,85 @@
+"""Where a run has got to, as a checkpoint records it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from onnx_autodiff.errors import FileError, UsageError
+from onnx_autodiff.runtime.stepper import Outcome
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """An epoch, or as much of it as is done.
+
+    Attributes:
+        number: From 1.
+        steps: The batches that were run.
+        skipped: Those of them whose gradients were not finite, and which changed nothing.
+        loss: The mean over the others, if there are any.
+        validation_loss: After the last step, if there is validation data.
+    """
+
+    number: int
+    steps: int = 0
+    skipped: int = 0
+    loss: float | None = None
+    validation_loss: float | None = None
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What `fit` tells its `progress` function after each step, and once more when an epoch `is_complete`."""
+
+    epoch: Epoch
+    is_complete: bool
+    steps_in_epoch: int | None
+    learning_rate: float
+    examples_per_second: float
+
+
+@dataclass
+class Position:
+    """`settings` holds all that decides the batches and their rates. `weight` is that of the present epoch's loss."""
+
+    settings: dict[str, object]
+    done: list[Epoch] = field(default_factory=list)
+    epoch: Epoch = Epoch(1)
+    weight: int = 0
+
+    @property
+    def steps(self) -> int:
+        return sum(epoch.steps for epoch in self.done) + self.epoch.steps
+
+    def add_step(self, outcome: Outcome) -> None:
+        epoch = self.epoch
+        if outcome.is_applied and outcome.weight:
+            self.weight += outcome.weight
+            share = outcome.weight / self.weight
+            epoch = replace(epoch, loss=(epoch.loss or 0) * (1 - share) + outcome.loss * share)
+        self.epoch = replace(epoch, steps=epoch.steps + 1, skipped=epoch.skipped + (not outcome.is_applied))
+
+    def end_epoch(self, validation_loss: float | None) -> None:
+        self.done.append(replace(self.epoch, validation_loss=validation_loss))
+        self.epoch, self.weight = Epoch(self.epoch.number + 1), 0
+
+    def record(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def resumed(cls, record: Mapping[str, Any] | None, settings: dict[str, object], path: Path) -> Position:
+        if record is None:
+            raise UsageError(f"{path} is no checkpoint of `fit`. To start from its weights, give it as --state.")
+        try:
+            done, before = [Epoch(**epoch) for epoch in record["done"]], dict(record["settings"])
+            position = cls(settings, done, Epoch(**record["epoch"]), record["weight"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise FileError(f"the progress in {path} is damaged. To keep its weights, give it as --state.") from error
+        for name, now in settings.items():
+            if before.get(name) != now:
+                remedy = "Resume with the same, or start another run from it with --state"
+                raise UsageError(f"the {name} was {before.get(name)} for {path}, and is now {now}. {remedy}.")
+        return position

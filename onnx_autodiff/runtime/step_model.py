@@ -1,0 +1,73 @@
+"""Reading a step model, whole or in halves, and what each of its inputs and outputs is for."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnx_autodiff.errors import UsageError
+from onnx_autodiff.graph import manifest
+from onnx_autodiff.graph.load import ModelLike, working_copy
+from onnx_autodiff.graph.manifest import Role
+from onnx_autodiff.graph.scopes import name_of
+from onnx_autodiff.transforms.split import update_file_beside
+
+StepLike = ModelLike | tuple[ModelLike, ModelLike]
+
+
+def path_of(step: StepLike) -> Path | None:
+    first = step[0] if isinstance(step, tuple) else step
+    return Path(first) if isinstance(first, str | os.PathLike) else None
+
+
+def read_step(step: StepLike) -> list[ir.Model]:
+    """The whole step alone, or its gradient half and its update half."""
+    models, path = list(map(working_copy, step if isinstance(step, tuple) else [step])), path_of(step)
+    subject = path or "the model"
+    halves = [_record_of(model, subject).options.get("split") for model in models]
+    if halves == ["gradient"] and path is not None:
+        return read_step((models[0], update_file_beside(path)))
+    if halves not in ([None], ["gradient", "update"]):
+        remedy = "Give the gradient half's file, with the update half beside it, or the pair (gradient, update)"
+        raise UsageError(f"{subject} is only half of a step. {remedy}.")
+    first, last = (_record_of(model, subject) for model in (models[0], models[-1]))
+    if first.step != last.step or first.options | {"split": None} != last.options | {"split": None}:
+        raise UsageError("the two halves belong to different steps. Write both again with grad --split.")
+    return models
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The names that the training loop uses. `following` has the output that replaces each input of the state."""
+
+    record: manifest.Transform
+    step: manifest.Step
+    following: dict[str, str]
+    trained: frozenset[str]
+    data: list[str]
+    loss: str
+    applied: str
+    rate: str
+    seed: str | None
+
+    @classmethod
+    def of(cls, models: list[ir.Model]) -> Signature:
+        first, last = (manifest.read(model)[-1] for model in (models[0], models[-1]))
+        assert first.step is not None
+        following, (rate,) = last.ports(Role.NEXT), last.ports(Role.LEARNING_RATE).values()
+        (loss,), (applied,) = first.ports(Role.LOSS).values(), last.ports(Role.STEP_APPLIED).values()
+        optimizer = last.ports(Role.OPTIMIZER)
+        required = [name_of(value) for value in models[0].graph.inputs if not value.is_initializer()]
+        data = [name for name in required if name not in following and name != rate]
+        trained = frozenset(following) - set(optimizer.values())
+        return cls(first, first.step, following, trained, data, loss, applied, rate, optimizer.get("optimizer.seed"))
+
+
+def _record_of(model: ir.Model, subject: object) -> manifest.Transform:
+    record = next(reversed(manifest.read(model)), None)
+    if record is None or record.step is None:
+        raise UsageError(f"{subject} is not a step model. Write one with grad --loss KIND --optimizer NAME.")
+    return record

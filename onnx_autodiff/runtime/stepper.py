@@ -1,0 +1,97 @@
+"""Taking steps. The state lies in two sets of buffers, and each step reads one and writes the other."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_autodiff.graph.manifest import Role
+from onnx_autodiff.graph.scopes import defined_in, name_of
+from onnx_autodiff.graph.tensors import Array
+from onnx_autodiff.runtime.layout import Batch, Layout
+from onnx_autodiff.runtime.objective import Objective
+from onnx_autodiff.runtime.session import Buffers, Device, Session, view
+from onnx_autodiff.runtime.step_model import Signature
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of one step, over all ranks. `weight` is that of its loss in an average."""
+
+    loss: float
+    is_applied: bool
+    examples: int
+    weight: int
+
+
+class Stepper(abc.ABC):
+    """`models` are a whole step or its halves, which the stepper consumes."""
+
+    def __init__(self, models: list[ir.Model], state: Mapping[str, Array], device: Device) -> None:
+        self.signature = signature = Signature.of(models)
+        self.device, graph = device, models[0].graph
+        inputs = [value for value in graph.inputs if value.name in signature.data]
+        self.layout = Layout(inputs, [port.name for port in signature.record.inputs if port.role is Role.TARGET])
+        self.objective = Objective(signature.record, {name_of(v): v.dtype.numpy() for v in inputs if v.dtype})
+        scores = {labels.output for labels in self.objective.labels.values()}
+        graph.outputs.extend(v for v in list(defined_in(graph)) if v.name in scores and not v.is_graph_output())
+        (loss_type,) = (value.dtype.numpy() for value in graph.outputs if value.name == signature.loss and value.dtype)
+        self._loss, self._applied, self._rate = np.zeros((), loss_type), np.zeros((), bool), np.zeros((), np.float32)
+        self._sides = [{name: device.hold(state[name]) for name in signature.following} for _ in range(2)]
+        self._side = 0
+        self._forward = Session(models[0], device)
+
+    @property
+    def buffers(self) -> Buffers:
+        """The present state, which the step after the next overwrites."""
+        return self._sides[self._side]
+
+    def arrays(self) -> dict[str, Array]:
+        """As `buffers`, and not copied if they lie in main memory."""
+        return {name: buffer.numpy() for name, buffer in self.buffers.items()}
+
+    def checked(self, data: object, subject: str) -> Batch:
+        """`data` as arrays that the model can take in batches."""
+        arrays = self.layout.checked(data, subject)
+
+        def scores_for(outputs: list[str]) -> list[Array]:
+            size = self.layout.fixed or 2  # An exporter's Squeeze may take a batch of one for no batch.
+            trial = self.layout.converted(self.layout.take(arrays, np.arange(size) % self.layout.count(arrays)))
+            feeds = {**self.objective.unlabelled(trial), self.signature.rate: self._rate}
+            return self._forward.fetch(outputs, self.buffers, feeds)
+
+        self.objective.check(arrays, subject, scores_for)
+        return arrays
+
+    def step(self, share: Batch, examples: int, rate: float) -> Outcome:
+        """`share` is this rank's part of a checked batch, and holds that many examples."""
+        self._rate[()] = rate
+        share = self.layout.converted(share)
+        counts = self._run(share, self.objective.counts(share, examples))
+        self._side = 1 - self._side
+        return Outcome(float(self._loss), bool(self._applied), counts[0], self.objective.weight(counts))
+
+    @abc.abstractmethod
+    def _run(self, share: Batch, counts: list[int]) -> list[int]:
+        """Write the other side, `_loss` and `_applied`. Returns the counts of the whole batch."""
+
+    def _results_from(self, side: int) -> Buffers:
+        following = {output: self._sides[1 - side][name] for name, output in self.signature.following.items()}
+        return {**following, self.signature.applied: view(self._applied)}
+
+
+class WholeStepper(Stepper):
+    def __init__(self, models: list[ir.Model], state: Mapping[str, Array], device: Device) -> None:
+        super().__init__(models, state, device)
+        loss = {self.signature.loss: view(self._loss)}
+        self._bindings = [
+            self._forward.bind(self._sides[side], {**self._results_from(side), **loss}) for side in (0, 1)
+        ]
+
+    def _run(self, share: Batch, counts: list[int]) -> list[int]:
+        self._forward.run(self._bindings[self._side], {**share, self.signature.rate: self._rate})
+        return counts

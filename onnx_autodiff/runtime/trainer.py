@@ -1,0 +1,84 @@
+"""`Trainer`: a step model and its state, for a loop of one's own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import onnx_ir as ir
+from numpy.typing import ArrayLike
+
+from onnx_autodiff.errors import UsageError
+from onnx_autodiff.graph.load import PathLike
+from onnx_autodiff.graph.state import StateFile
+from onnx_autodiff.graph.tensors import Array
+from onnx_autodiff.runtime.checkpoints import check_output, protected_files, starting_state, write_checkpoint
+from onnx_autodiff.runtime.data import DataLike, batches_of
+from onnx_autodiff.runtime.evaluation import Evaluator
+from onnx_autodiff.runtime.parallel import SplitStepper
+from onnx_autodiff.runtime.ranks import Ranks
+from onnx_autodiff.runtime.schedule import check_rate
+from onnx_autodiff.runtime.session import Device
+from onnx_autodiff.runtime.step_model import StepLike, read_step
+from onnx_autodiff.runtime.stepper import Stepper, WholeStepper
+from onnx_autodiff.transforms.export import StateLike
+from onnx_autodiff.transforms.split import split_step
+from onnx_autodiff.verification.runtime import CPU
+
+
+class Trainer:
+    """Trains a step model in this process, and keeps its state in onnxruntime's buffers.
+
+    Args:
+        model: A step model, or the pair of halves that `grad(split=True)` returns.
+        state: A state file, or arrays by input name. By default, the model's starting state.
+        seed: For the masks of Dropout. By default, the state's.
+        provider: The onnxruntime execution provider.
+        threads: By default, as onnxruntime chooses.
+    """
+
+    def __init__(
+        self,
+        model: StepLike,
+        state: StateLike | None = None,
+        *,
+        seed: int | None = None,
+        provider: str = CPU,
+        threads: int | None = None,
+    ) -> None:
+        device, models = Device(provider, threads), read_step(model)
+        self._model, self._protected = model, protected_files(model, models)
+        self._stepper = stepper_for(models, starting_state(model, models, state, seed).arrays, device, Ranks())
+        self._evaluator: Evaluator | None = None
+
+    @property
+    def state(self) -> dict[str, Array]:
+        """A copy of the state, by input name."""
+        return {name: array.copy() for name, array in self._stepper.arrays().items()}
+
+    def step(self, batch: Mapping[str, ArrayLike], learning_rate: float | None = None) -> float:
+        """Train on one batch, and return its loss before the update. The rate defaults to the optimizer's."""
+        stepper = self._stepper
+        rate = stepper.signature.step.hyperparameters["learning_rate"] if learning_rate is None else learning_rate
+        arrays = stepper.checked(batch, "the batch")
+        count = stepper.layout.count(arrays)
+        if stepper.layout.fixed not in (None, count):
+            raise UsageError(f"the batch holds {count} examples, and the model takes {stepper.layout.fixed} at a time.")
+        return stepper.step(arrays, count, check_rate(rate)).loss
+
+    def evaluate(self, data: DataLike, batch_size: int | None = None) -> float:
+        """The loss that the exported model would have on `data`, which is as for `fit`. The state does not change."""
+        batches = batches_of(data, "the data", self._stepper, batch_size)
+        self._evaluator = self._evaluator or Evaluator(read_step(self._model)[0], self._stepper)
+        return self._evaluator.loss((batch for batch, _ in batches.shares(Ranks())), Ranks())
+
+    def save(self, path: PathLike) -> None:
+        """Write the state, for `export` or for another `Trainer`. The file is replaced whole or not at all."""
+        check_output(Path(path), self._protected)
+        write_checkpoint(StateFile(self._stepper.arrays(), self._stepper.signature.step.source), Path(path))
+
+
+def stepper_for(models: list[ir.Model], state: Mapping[str, Array], device: Device, ranks: Ranks) -> Stepper:
+    if len(models) == 1 and ranks.size == 1:
+        return WholeStepper(models, state, device)
+    return SplitStepper(models if len(models) == 2 else list(split_step(*models)), state, device, ranks)
