@@ -175,6 +175,7 @@ def test_a_dynamic_lstm_has_the_gradient_of_a_float_one(per_gate):
     np.testing.assert_allclose(found["y"], expected["y"], atol=0.02)
     for name in ("x_grad", "b_grad"):
         np.testing.assert_allclose(found[name], expected[name], atol=1e-5)
+    ad.verify(quantized, wrt=["x"], straight_through=True).raise_for_failure()
 
 
 def test_round_is_crossed_only_with_the_flag():
