@@ -23,6 +23,12 @@ def megabytes(max_rss):
     return max_rss / 1e6 if sys.platform == "darwin" else max_rss * 1024 / 1e6
 
 
+def resident_megabytes(field):
+    """This process's "VmRSS" or, for its peak, "VmHWM", on Linux."""
+    (line,) = (line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
+    return int(line.split()[1]) * 1024 / 1e6
+
+
 def cost_of_command(*arguments):
     """What one run of `onnx-autodiff` takes, from the start of Python to its end."""
     command = [sys.executable, "-m", "onnx_autodiff", *map(str, arguments)]
@@ -61,4 +67,5 @@ def print_table(header, rows):
     """As Markdown, to paste into the docs."""
     widths = [max(map(len, column)) for column in zip(header, *rows)]
     for row in (header, ["-" * width for width in widths], *rows):
-        print("| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths)) + " |", flush=True)
+        print("| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths)) + " |")
+    print(flush=True)
