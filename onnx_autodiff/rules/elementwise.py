@@ -68,7 +68,8 @@ def reciprocal(n: Call, g: Tensor) -> Tensor:
 
 @gradient_rule("Abs")
 def abs_(n: Call, g: Tensor) -> Tensor:
-    return g * op.Sign(n.inputs[0])
+    (x,) = n.inputs
+    return (g if n.is_finite else op.Where(op.Equal(x, 0), 0, g)) * op.Sign(x)
 
 
 @gradient_rule("Sqrt", unbounded=lambda n: is_steep_root(n.inputs[0]))

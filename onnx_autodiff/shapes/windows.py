@@ -72,13 +72,8 @@ def _window_counts(n: Site, image: Shape, kernel: Shape) -> list[Dim]:
     is_same, is_pool = n.string("auto_pad").startswith("SAME"), n.node.op_type != "Conv"
     for size, taps, (extent, stride, before, after) in zip(image, kernel, _geometry(n, kernel), strict=True):
         room = size + before + after - extent
-        is_disputed = is_same and is_pool and (extent != taps or n.int("ceil_mode"))  # Runtimes disagree on these.
-        if is_disputed and isinstance(size, int) and isinstance(extent - taps, int) and not n.int("ceil_mode"):
-            # onnxruntime pads as if the window were not dilated.
-            room = (-(-size // stride) - 1) * stride + taps - extent
-            counts.append(dims.floor_quotient(room + stride, stride) if dims.is_size(room) else fresh())
-        elif is_disputed:
-            counts.append(dims.derived(("same pool", stride, n.int("ceil_mode")), size, taps, extent))
+        if is_same and is_pool and (extent != taps or n.int("ceil_mode")):  # Runtimes disagree on these.
+            counts.append(_same_pool_count(n, size, taps, extent, stride))
         elif is_same:
             counts.append(dims.floor_quotient(size + stride - 1, stride))
         elif is_pool and n.int("ceil_mode"):
@@ -89,6 +84,16 @@ def _window_counts(n: Site, image: Shape, kernel: Shape) -> list[Dim]:
         else:
             counts.append(dims.floor_quotient(room + stride, stride))
     return counts
+
+
+def _same_pool_count(n: Site, size: Dim, taps: Dim, extent: Dim, stride: int) -> Dim:
+    """onnxruntime pads as if the window were not dilated."""
+    if isinstance(size, int) and isinstance(taps, int) and isinstance(extent, int):
+        padding = (-(-size // stride) - 1) * stride + taps - size
+        room, before = size + padding - extent, int((padding + (n.string("auto_pad") == "SAME_LOWER")) / 2)
+        if room >= 0:
+            return _ceil_count(size, room, stride, before) if n.int("ceil_mode") else room // stride + 1
+    return dims.derived(("same pool", n.string("auto_pad"), stride, n.int("ceil_mode")), size, taps, extent)
 
 
 def _ceil_count(size: Dim, room: Dim, stride: int, before: int) -> Dim:

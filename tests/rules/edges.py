@@ -98,6 +98,7 @@ EDGES = [
         x=([3, 3], [0, 0]),
         two=2.0,
     ),
+    Edge("a = Abs(x) s = Pow(a, p) t = ReduceSum(s) y = Mul(t, t)", "x.norm(0.5)", x=([0, 4], [0, 1]), p=0.5),
     Edge("y = GlobalLpPool(x)", "x.norm(dim=2)", x=([[[0, 0]]], [[[0, 0]]])),
     Edge("y = ReduceProd(x)", "x.prod()", x=([2, 0, 3], [0, 6, 0])),
     Edge("y = ReduceProd(x)", "x.prod()", x=([2, 0, 3, 0], [0, 0, 0, 0])),
