@@ -6,7 +6,9 @@ from collections import Counter
 
 import click
 
-from ..options import TARGETS, json_option
+from onnx_autodiff.transforms.options import TARGETS
+
+from ..options import json_option
 from ..render import print_heading, print_json, print_rows
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx
 import onnx_ir as ir
-from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import Message
 
 from onnx_autodiff.errors import FileError
@@ -28,7 +28,7 @@ def screen(model: onnx.ModelProto) -> None:
     pending: list[Any] = [model]
     while pending:
         message = pending.pop()
-        texts, parts = _fields(type(message))
+        texts, parts = _fields(message.DESCRIPTOR)
         for name in texts:
             _check_text(message, name)
         for name in parts:
@@ -53,9 +53,9 @@ def _fault(message: Message) -> str | None:
 
 
 @functools.cache
-def _fields(kind: Any) -> list[list[str]]:
+def _fields(descriptor: Descriptor) -> list[list[str]]:
     wanted = (FieldDescriptor.TYPE_STRING, FieldDescriptor.TYPE_MESSAGE)
-    return [[field.name for field in kind.DESCRIPTOR.fields if field.type == each] for each in wanted]
+    return [[field.name for field in descriptor.fields if field.type == each] for each in wanted]
 
 
 def _check_text(message: Message, name: str) -> None:

@@ -6,18 +6,15 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from onnx_autodiff.errors import FileError
-from onnx_autodiff.graph.limits import MAX_COMPUTED_RANK
 from onnx_autodiff.graph.load import ModelLike, working_copy
-from onnx_autodiff.graph.scopes import all_nodes
 from onnx_autodiff.passes.names import make_names_unique
 from onnx_autodiff.prepare import dequantized, expand  # noqa: F401 (they also tell the shapes of fused operators)
 from onnx_autodiff.prepare.attribute_weights import lift_attribute_weights
+from onnx_autodiff.prepare.checks import check_facts
 from onnx_autodiff.prepare.functions import bind_attributes, settle_facts
 from onnx_autodiff.prepare.hoist import hoist_weights
 from onnx_autodiff.prepare.opset import upgrade
 from onnx_autodiff.prepare.sizes import fix_sizes
-from onnx_autodiff.shapes.facts import facts_of
 from onnx_autodiff.shapes.infer import infer_model
 
 
@@ -31,7 +28,7 @@ def prepare(source: ModelLike, dims: Sequence[str] = (), input_shapes: Sequence[
     upgrade(model)
     make_names_unique(model)
     refresh_facts(model)
-    _check_ranks(model)
+    check_facts(model)
     if lift_attribute_weights(model):
         refresh_facts(model)
     return model
@@ -40,9 +37,3 @@ def prepare(source: ModelLike, dims: Sequence[str] = (), input_shapes: Sequence[
 def refresh_facts(model: ir.Model) -> None:
     infer_model(model)
     settle_facts(model)
-
-
-def _check_ranks(model: ir.Model) -> None:
-    for value in (value for node in all_nodes(model) for value in node.outputs):
-        if (rank := facts_of(value).rank or 0) > MAX_COMPUTED_RANK:
-            raise FileError(f"'{value.name}' has rank {rank}, and the limit is {MAX_COMPUTED_RANK}. Merge some axes.")

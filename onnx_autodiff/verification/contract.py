@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from onnx_autodiff.errors import UsageError
+from onnx_autodiff.errors import FileError, UsageError
 from onnx_autodiff.graph import manifest
 from onnx_autodiff.graph.manifest import Role
 from onnx_autodiff.graph.scopes import defined_in, name_of, nested
@@ -51,6 +51,8 @@ def contract_of(model: ir.Model, transform: manifest.Transform) -> Contract:
     def ports(role: Role) -> dict[ir.Value, str]:
         return {values.one(name): port for name, port in transform.ports(role).items()}
 
+    if not isinstance(options.get("of"), list):
+        raise FileError(f"the model's '{manifest.KEY}' metadata lacks the option 'of'. Derive the model again.")
     return Contract(
         model,
         seeds=dict.fromkeys(map(values.one, options["of"])) | ports(Role.SEED),

@@ -60,10 +60,14 @@ def is_for_training(transform: Transform) -> bool:
     return any(transform.options.get(name) for name in ("loss", "lora", "untie", "batchnorm", "dropout"))
 
 
+def training_options(transform: Transform) -> TrainingOptions:
+    return GradOptions.of_keywords(**{f.name: transform.options.get(f.name) for f in fields(TrainingOptions)})
+
+
 def forward_model(source: ir.Model, transform: Transform) -> Forward:
     """Its inputs have the names that they have in the derived model, and it carries their starting state."""
     recorded = transform.options
-    options = GradOptions.of_keywords(**{field.name: recorded.get(field.name) for field in fields(TrainingOptions)})
+    options = training_options(transform)
     model = prepare(make_trainable(source, options).model, recorded.get("dim", ()), recorded.get("input_shape", ()))
     has_modes = any(operator_name(node) in ("Dropout", BATCH_NORM) for node in all_nodes(model))
     interface = Interface(model)

@@ -9,9 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.emit.tensor import Tensor
+from onnx_autodiff.errors import FileError
 from onnx_autodiff.graph import manifest
 from onnx_autodiff.graph.manifest import Role
-from onnx_autodiff.graph.scopes import name_of
+from onnx_autodiff.graph.scopes import defined_in, name_of
 from onnx_autodiff.graph.tensors import Array, read
 from onnx_autodiff.shapes.facts import facts_of
 from onnx_autodiff.training.options import LOSSES, UP
@@ -21,7 +22,7 @@ from onnx_autodiff.verification import formulas
 from onnx_autodiff.verification.budget import Budget
 from onnx_autodiff.verification.contract import contract_of
 from onnx_autodiff.verification.files import Bench
-from onnx_autodiff.verification.forward import forward_model, runnable
+from onnx_autodiff.verification.forward import forward_model, runnable, training_options
 from onnx_autodiff.verification.inputs import Feeds, Maker, by_name
 from onnx_autodiff.verification.report import Check, Status
 from onnx_autodiff.verification.runtime import PLAIN, ModelFile, RunError, Setting
@@ -31,6 +32,26 @@ from onnx_autodiff.verification.values import Datum, distance
 
 LOSS, BATCH_NORM, UPDATE = "loss matches its formula", "batch statistics", "update matches the optimizer"
 ORIGINAL = "outputs match the untouched source"
+
+
+def check_record(derived: ir.Model, transform: manifest.Transform) -> None:
+    """Refuse a step whose metadata does not describe it, since every check reads the model through that."""
+    if (step := transform.step) is None:
+        return
+    graph, half = derived.graph, transform.options.get("split")
+    weights, statistics = (set(transform.ports(role).values()) for role in (Role.WEIGHT, Role.STATISTIC))
+    fed = {port.name for port in transform.inputs if port.role in manifest.STATE_ROLES}
+    agreements = (
+        {port.name for port in transform.inputs} <= set(map(name_of, graph.inputs)),
+        {port.name for port in transform.outputs} <= set(map(name_of, graph.outputs)),
+        {*step.gradients.values(), *step.statistics.values()} <= set(map(name_of, defined_in(graph))),
+        step.hyperparameters.keys() == training_options(transform).hyperparameters().keys(),
+        half == "gradient" or (weights, statistics) == (set(step.gradients), set(step.statistics)),
+        half == "gradient" or fed == set(transform.ports(Role.NEXT)),
+        statistics <= set(step.statistics),
+    )
+    if not all(agreements):
+        raise FileError(f"the model's '{manifest.KEY}' metadata does not fit its graph. Derive the model again.")
 
 
 def check_update(update: ir.Model, file: ModelFile, rng: np.random.Generator) -> Check:
@@ -44,7 +65,8 @@ class Training:
         self._source, self._rng = source, rng
         self._transform = transform = manifest.read(derived)[-1]
         is_whole = transform.step is not None and "split" not in transform.options
-        self.gradient, self._update = split_step(derived) if is_whole else (derived, None)
+        halves: tuple[ir.Model, ir.Model | None] = split_step(derived) if is_whole else (derived, None)
+        self.gradient, self._update = halves
         self._forward = forward = forward_model(source, transform)
         self._is_probability = [activation_behind(Tensor(term.output)) is not None for term in forward.terms]
         self.forward = runnable(forward.model)
@@ -108,7 +130,7 @@ class Training:
             padded = (*sizes, *shape[len(sizes) :], *[2] * len(facts.shape))
             sizes = tuple(dim if isinstance(dim, int) else size for dim, size in zip(facts.shape, padded))
         if not facts.is_float:
-            target = np.asarray(rng.integers(0, shape[axis] if shape else 2, sizes))
+            target: Array = np.asarray(rng.integers(0, shape[axis] if shape else 2, sizes))
             if target.size > 2 and kinds <= set(LOSSES):
                 target.flat[-1] = options.ignore_index
         elif kinds <= set(LOSSES) - {"bce", "kl"}:

@@ -32,7 +32,7 @@ from onnx_autodiff.verification.reference.foreign import expand_foreign
 from onnx_autodiff.verification.report import Check, Report, Status
 from onnx_autodiff.verification.runtime import CPU, ModelFile, RunError, Runtime
 from onnx_autodiff.verification.tolerance import check_overrides
-from onnx_autodiff.verification.training import Training, check_update
+from onnx_autodiff.verification.training import Training, check_record, check_update
 from onnx_autodiff.verification.update import UPDATE_RTOL
 
 # Never `rules`: a file's metadata must not name code to run.
@@ -104,6 +104,8 @@ def _examine(
 ) -> Report:
     rng, history = np.random.default_rng(bench.seed), manifest.read(derived)
     transform = history[-1] if history and history != manifest.read(source) else None
+    if transform is not None:
+        check_record(derived, transform)
     if transform is not None and transform.options.get("split") == "update":
         return Report((check_update(derived, files[1], rng),), (), UPDATE_RTOL, {}, (), (), ())
     training = Training(source, derived, rng) if transform is not None and is_for_training(transform) else None
@@ -121,7 +123,7 @@ def _examine(
 
     anchors = Anchors(contract.source, gradient, lambda revealing: bench.derived_file(revealing, "revealing.onnx"))
     examination = Examination(contract, *examined, anchors, overrides, rng, bench.tell)
-    examination.run(given, training and training.target_maker(bench))
+    examination.run(given, training.target_maker(bench) if training else None)
     if training is not None and examination.latest is not None:
         bench.tell("checking the loss and the update")
         checks += training.checks(*examination.latest, examination.tolerance.rtol, (*files, examined[1]), bench)

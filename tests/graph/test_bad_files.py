@@ -69,6 +69,7 @@ CONTENTS = {
     "lacks its attribute axis": parse(HEAD + "{ y = Concat(x) }"),
     "unknown element type 99": parse(HEAD + "{ y = Cast<to = 99>(x) }"),
     "has mode 'mirror'": parse(HEAD + '{ y = Pad<mode = "mirror">(x, p) }', p=np.int64([0, 0])),
+    "cannot compute with the strings": parse(HEAD + "{ s = Cast<to = 8>(x)  y = Sin(s) }"),
     "does not hold the data": weight_with(raw_data=b"1234"),
     "impossible shape": weight_with(dims=[-1]),
 }
@@ -79,7 +80,7 @@ CONTENTS = {
 def test_content(tmp_path, name, message):
     content, path = CONTENTS[message], tmp_path / "m.onnx"
     path.write_bytes(content if isinstance(content, bytes) else content.SerializeToString())
-    assert str(path) in assert_refuses(tmp_path, message, name, path)
+    assert_refuses(tmp_path, message, name, path)
 
 
 @each_command

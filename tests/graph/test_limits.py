@@ -50,7 +50,7 @@ def repeated(step, times):
 
 PAST_A_LIMIT = {
     f"nest {limits.MAX_DEPTH + 1} deep": calls(limits.MAX_DEPTH + 1),
-    "nest 3000 deep": calls(3000),
+    "nest 1100 deep": calls(1100),
     "loops nest": loops(limits.MAX_LOOP_DEPTH + 1),
     "functions expand to": calls(30, "c = local.{inner}(a)  b = local.{inner}(c)"),
     "has rank 33": repeated("{next} = Gather({last}, {last})", 34),

@@ -191,6 +191,14 @@ def test_loss_scaling(monkeypatch):
     assert "w" in failed(ad.verify(half(), loss="mse", optimizer="adam"))
 
 
+@pytest.mark.parametrize(("old", "new"), [('"w_grad"', '"v_grad"'), ('"betas"', '"gammas"'), ('"b_next"', '"b"')])
+def test_metadata_that_does_not_fit_the_step(old, new):
+    derived = step_model("adam")
+    derived.metadata_props[-1].value = derived.metadata_props[-1].value.replace(old, new)
+    with pytest.raises(ad.FileError, match="does not fit its graph"):
+        ad.verify(classifier(), derived)
+
+
 def test_popart():
     assert UPDATE in passed(ad.verify(linear(), loss="cross-entropy", optimizer="adam", target="popart", dim="n=3"))
 
