@@ -15,7 +15,7 @@ from onnx_autodiff.graph import state
 from onnx_autodiff.graph.save import save
 from onnx_autodiff.graph.scopes import name_of
 from onnx_autodiff.graph.tensors import Array
-from onnx_autodiff.verification.runtime import CPU, Runtime, _plain
+from onnx_autodiff.verification.runtime import CPU, Runtime, plain_message
 
 Buffers = Mapping[str, ort.OrtValue]
 
@@ -54,7 +54,7 @@ class Session:
             try:
                 self._session = ort.InferenceSession(path, options, [device.provider], enable_fallback=False)
             except Exception as error:
-                raise UsageError(f"{device.provider} cannot load the step model: {_plain(error)}.") from error
+                raise UsageError(f"{device.provider} cannot load the step model: {plain_message(error)}.") from error
 
     def bind(self, inputs: Buffers, outputs: Buffers) -> ort.IOBinding:
         """Inputs that the model does not take are left out."""
@@ -72,7 +72,7 @@ class Session:
             self._session.run_with_iobinding(binding)
         except Exception as error:
             shapes = ", ".join(f"{name}{list(array.shape)}" for name, array in feeds.items() if array.ndim)
-            raise UsageError(f"the model cannot run on {shapes}: {_plain(error)}. Check the data.") from error
+            raise UsageError(f"the model cannot run on {shapes}: {plain_message(error)}. Check the data.") from error
 
     def fetch(self, names: Iterable[str], inputs: Buffers, feeds: Mapping[str, Array]) -> list[Array]:
         """These outputs, in new arrays."""

@@ -63,7 +63,7 @@ class Runtime:
             try:
                 options.register_custom_ops_library(str(library.absolute()))
             except Exception as error:
-                raise UsageError(f"--custom-ops: cannot load {library}: {_plain(error)}.") from error
+                raise UsageError(f"--custom-ops: cannot load {library}: {plain_message(error)}.") from error
         return options
 
 
@@ -78,14 +78,14 @@ class Session:
         try:
             self._session = ort.InferenceSession(model, options, [runtime.provider], enable_fallback=False)
         except Exception as error:
-            raise RunError(_plain(error)) from error
+            raise RunError(plain_message(error)) from error
         self._outputs = [output.name for output in self._session.get_outputs()]
 
     def run(self, feeds: Mapping[str, Datum]) -> dict[str, Datum]:
         try:
             return dict(zip(self._outputs, self._session.run(None, feeds, self._run_options)))
         except Exception as error:
-            raise RunError(_plain(error)) from error
+            raise RunError(plain_message(error)) from error
 
 
 class BoundedSession(Session):
@@ -136,7 +136,7 @@ class ModelFile:
             raise RunError(f"{error} ({setting})") from error
 
 
-def _plain(error: Exception) -> str:
+def plain_message(error: Exception) -> str:
     """The message without its status code, scratch path and C++ source locations."""
     noise = r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:|\S+\.(?:cc|h):\d+ (?:.*?\) (?:const )?)?"
     return " ".join(re.sub(noise, "", str(error)).split())[:400].rstrip(".")
