@@ -53,7 +53,8 @@ def sigmoid(n: Call, g: Tensor) -> Tensor:
     That is harmless in a gate, and cancels in `log(y)` if the slope shares it. Only a final output needs more care.
     """
     y = n.output
-    if any(reader.op_type != "Identity" or not reader.outputs[0].is_graph_output() for reader in y.value.consumers()):
+    readers = [node for node in y.value.consumers() if node.op_type != "Shape"]  # A seed of unknown size reads that.
+    if any(reader.op_type != "Identity" or not reader.outputs[0].is_graph_output() for reader in readers):
         return g * y * (1 - y)
     tail = op.Exp(-op.Abs(n.inputs[0]))
     return g * (tail / ((1 + tail) * (1 + tail)))

@@ -93,14 +93,17 @@ def _over_windows(n: Call, g: Tensor, *, averaged: bool) -> Tensor:
     for axis, width, stride, dilation, pad in zip(
         _image_axes(n), kernel, n.ints("strides", ones), n.ints("dilations", ones), pads
     ):
-        size, before = dim(x, axis), vector(pad)
+        size = end = dim(x, axis)
+        before = vector(pad)
         if auto_pad.startswith("SAME"):
             # onnxruntime pads as if the window were not dilated.
             total = ((size + stride - 1) // stride - 1) * stride + width - size
             before = (total + int(auto_pad == "SAME_LOWER")) / 2
+            if averaged:  # A stride longer than the window makes the padding negative, and its average obeys that.
+                end = size + op.Min(total - before, 0)
         starts = arange(dim(n.output, axis)) * stride - before
         taps = op.Unsqueeze(starts, [1]) + op.Range(0, width * dilation, dilation)
-        inside = op.Clip(taps, 0, scalar(size) - 1)
+        inside = op.Clip(taps, 0, scalar(end) - 1)
         weights = op.Equal(taps, inside).cast(g.dtype)
         if averaged:
             weights = weights / op.Max(op.ReduceSum(weights, [1]), 1)

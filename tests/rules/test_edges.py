@@ -66,6 +66,13 @@ def test_a_float16_mean_loss_counts_past_the_largest_float16():
     assert (results["y"], results["x_grad"][-1].tolist()) == (3, [-1 / rows, 0])
 
 
+def test_a_dilated_same_pool_follows_onnxruntime():
+    pool = 'AveragePool<kernel_shape = [2], strides = [3], dilations = [2], auto_pad = "SAME_LOWER", ceil_mode = 1>'
+    model, x = parse(f"f (float[1,1,6] x) => (float[1,1,N] y) {{ y = {pool}(x) }}"), np.float32([[[1, 2, 3, 4, 5, 6]]])
+    results = run(ad.grad(model), x=x, y_grad=np.ones((1, 1, 2), "f"))
+    assert (results["y"].tolist(), results["x_grad"].tolist()) == ([[[2, 4]]], [[[0.5, 0, 0.5, 1, 0, 0]]])
+
+
 def test_a_bit_cast_is_refused():
     model = parse("f (float[2] x) => (float[2] y) { i = BitCast<to = 6>(x) z = BitCast<to = 1>(i) y = Add(x, z) }", 26)
     with pytest.raises(ad.AutodiffError, match="reads the bits"):
