@@ -13,6 +13,8 @@ from onnx_autodiff.passes.names import make_names_unique
 from onnx_autodiff.passes.pitfalls import avoid_pitfalls
 from onnx_autodiff.passes.schedule import order_sinks
 from onnx_autodiff.passes.shape_reads import read_sizes_early
+from onnx_autodiff.passes.signed_levels import shield_signed_levels
+from onnx_autodiff.passes.transposed_levels import store_levels_transposed
 from onnx_autodiff.primitives.registry import lower_primitives
 
 
@@ -20,6 +22,8 @@ def finish(model: ir.Model, gradients: Mapping[ir.Value, ir.Value]) -> None:
     """Make `model` ready to save. `gradients` maps each new output to the value that it is the gradient of."""
     erase_dead_code(model)
     lower_primitives(model)
+    store_levels_transposed(model)
+    shield_signed_levels(model)
     avoid_pitfalls(model)
     read_sizes_early(model)
     erase_dead_code(model)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from onnx_autodiff.emit.arrays import dim, divide_by_count, full, scalar, shape_of, vector, widened
+from onnx_autodiff.emit.arrays import dim, full, scalar, shape_of, vector, widened
 from onnx_autodiff.emit.tensor import END, Tensor, op
 from onnx_autodiff.training.options import TrainingOptions
 from onnx_autodiff.training.probabilities import activation_behind, log_of, softplus
@@ -73,8 +73,7 @@ def causal_lm(y: Tensor, tokens: Tensor, options: TrainingOptions) -> Tensor:
 
 
 def reduced(losses: Tensor, reduction: str) -> Tensor:
-    total = op.ReduceSum(widened(losses), keepdims=0)
-    return total if reduction == "sum" else divide_by_count(total, op.Size(losses))
+    return (op.ReduceSum if reduction == "sum" else op.ReduceMean)(widened(losses), keepdims=0)
 
 
 def _log_probabilities(y: Tensor, options: TrainingOptions) -> Tensor:

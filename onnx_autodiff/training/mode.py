@@ -21,6 +21,7 @@ from onnx_autodiff.graph.tensors import stored_tensor
 from onnx_autodiff.passes.names import make_names_unique
 from onnx_autodiff.prepare.expand.registry import expand
 from onnx_autodiff.prepare.pipeline import refresh_facts
+from onnx_autodiff.training.inference import mark_batch_norm, mark_dropout
 from onnx_autodiff.training.masks import keep_mask, key_of
 from onnx_autodiff.training.options import TrainingOptions
 from onnx_autodiff.training.variables import Variable, Variables
@@ -97,7 +98,7 @@ class Mode:
             ratio = ratio * scalar(training).cast(ratio.dtype)
         counters = ["seed", "step", *["accumulated"] * (self._options.accumulate > 1)]
         keep = keep_mask(x, key_of([*(self._variables.shared(name).start for name in counters), *place]), ratio)
-        return x * (keep.cast(x.dtype) / (1 - ratio.cast(x.dtype))), keep
+        return mark_dropout(x * (keep.cast(x.dtype) / (1 - ratio.cast(x.dtype)))), keep
 
     def _stored_statistics(self, node: ir.Node) -> list[ir.Value] | None:
         sources = [_behind_copies(value) for value in node.inputs[3:] if value is not None]
@@ -126,7 +127,8 @@ class Mode:
             self.statistics[statistic] = so_far * momentum + observed.cast(so_far.dtype) * (1 - momentum)
         batch = (statistic.cast(like.dtype) for statistic, like in zip((mean, variance), given))
         following = (self.statistics[s].cast(like.dtype) for s, like in zip((running_mean, running_variance), given))
-        return op.BatchNormalization(x, scale, bias, *batch, epsilon=n.float("epsilon")), *following
+        y = op.BatchNormalization(x, scale, bias, *batch, epsilon=n.float("epsilon"))
+        return mark_batch_norm(y, running_mean.start, running_variance.start), *following
 
 
 def _nodes(model: ir.Model, operator: str) -> list[ir.Node]:

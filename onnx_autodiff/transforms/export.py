@@ -16,7 +16,7 @@ from onnx_autodiff.graph import state as state_files
 from onnx_autodiff.graph.edit import graph_of, orphan, rewire
 from onnx_autodiff.graph.load import ModelLike, PathLike, working_copy
 from onnx_autodiff.graph.names import origin_of
-from onnx_autodiff.graph.scopes import all_nodes, is_used, operator_name
+from onnx_autodiff.graph.scopes import all_nodes, is_used, name_of, operator_name
 from onnx_autodiff.graph.tensors import Array, stored_tensor
 from onnx_autodiff.prepare.expand.classical import LINEAR_MODELS
 from onnx_autodiff.training.homes import fingerprint, prepare_with_homes
@@ -133,7 +133,11 @@ def _leave_training_mode(model: ir.Model) -> None:
     """A Dropout whose mode is an input stays as it is: that is the caller's choice."""
     for node in all_nodes(model):
         if operator_name(node) == "Dropout" and len(node.inputs) > 2 and not _is_fed(node.inputs[2], model):
+            switch = node.inputs[2]
             node.resize_inputs(2 if node.inputs[1] is not None else 1)
+            if switch is not None and switch.is_initializer() and not (is_used(switch) or switch.is_graph_input()):
+                assert isinstance(switch.graph, ir.Graph)
+                del switch.graph.initializers[name_of(switch)]
         elif operator_name(node) == "BatchNormalization" and len(node.outputs) > 1:
             node.attributes.pop("training_mode", None)
             y, *statistics = node.outputs
