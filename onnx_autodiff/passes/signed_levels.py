@@ -31,8 +31,9 @@ def shield_signed_levels(model: ir.Model) -> None:
 
 def _is_dequantized_int8(value: ir.Value | None) -> bool:
     """With one zero point for the whole tensor."""
-    while (node := value and value.producer()) is not None and operator_name(node) == "Identity":
-        value = node.inputs[0]
+    node = None if value is None else value.producer()
+    if node is not None and operator_name(node) == "Identity":
+        return _is_dequantized_int8(node.inputs[0])
     if node is None or operator_name(node) != "DequantizeLinear" or len(node.inputs) < 3 or node.inputs[2] is None:
         return False
     zero = facts_of(node.inputs[2])
