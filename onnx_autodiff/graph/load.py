@@ -69,10 +69,14 @@ def source_files(model: ir.Model) -> frozenset[Path]:
     return frozenset(model.meta.get(_SOURCE_FILES, ()))
 
 
+def format_of(path: Path) -> str:
+    return onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower()) or "protobuf"
+
+
 def _parse(path: Path) -> onnx.ModelProto:
     try:
         with warnings.catch_warnings(action="ignore"):  # onnx calls its own text format experimental
-            proto = onnx.load(path, load_external_data=False)
+            proto = onnx.load(path, format_of(path), load_external_data=False)
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}. Check the path.") from error
     except _PARSE_ERRORS as error:

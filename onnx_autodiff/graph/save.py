@@ -15,7 +15,7 @@ import onnx_ir as ir
 from onnx_autodiff.errors import FileError, UsageError
 from onnx_autodiff.graph import state
 from onnx_autodiff.graph.edit import copy_model
-from onnx_autodiff.graph.load import PathLike, source_files
+from onnx_autodiff.graph.load import PathLike, format_of, source_files
 from onnx_autodiff.graph.proto import to_proto
 from onnx_autodiff.graph.tensors import all_tensors, map_tensors, read
 
@@ -79,7 +79,7 @@ def _write(model: ir.Model | onnx.ModelProto, path: Path) -> list[Path]:
     else:
         starting = state.StateFile({})
     with warnings.catch_warnings(action="ignore"):  # onnx calls its own text format experimental
-        onnx.save(model, path)
+        onnx.save(model, path, format_of(path))
     if starting.arrays:
         files.append(state.file_beside(path))
         state.write_file(starting, files[-1])

@@ -52,7 +52,7 @@ def test_data_that_is_a_link_within_the_folder(tmp_path):
 @pytest.mark.filterwarnings("ignore:The onnxtxt format is experimental")
 @pytest.mark.parametrize("suffix", [".onnxtxt", ".textproto", ".json"])
 def test_text_formats(tmp_path, suffix):
-    path = write(linear(), tmp_path / f"m{suffix}")
+    path = write(linear(), tmp_path / f"m{suffix}").rename(tmp_path / f"M{suffix.upper()}")
     assert_works(path, tmp_path / "out.onnx")
     succeeds("grad", path, "-o", tmp_path / f"out{suffix}")
     assert_is_gradient_of_linear(onnx.load(tmp_path / f"out{suffix}"))

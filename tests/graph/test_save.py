@@ -56,7 +56,7 @@ def test_writing_again_replaces_all_files(tmp_path):
 
 
 def test_an_interrupt_while_writing_leaves_nothing(tmp_path, monkeypatch):
-    def interrupted(model, path):
+    def interrupted(model, path, format):
         path.write_bytes(b"half")
         raise KeyboardInterrupt
 
