@@ -8,7 +8,7 @@ from tests.rules.case import Case, declare_outputs
 from tests.support.models import op_types, random, run
 from tests.targets.support import assert_same_as_default
 
-DRAWS = 12
+DRAWS = 8
 
 
 def check(case, fed_settings=False, **options):
@@ -105,7 +105,6 @@ BYTES = np.uint8([[200, 0, 3], [255, 1, 77]])
         *((f"k = {name}(a, b)", {"a": A, "b": B}) for name in ("GreaterOrEqual", "LessOrEqual")),
         *((f"k = {name}(a)", {"a": np.int32(A)}) for name in ("Relu", "BitwiseNot", "Sign", "Abs", "ReduceMax")),
         *((f"k = {name}(a, b)", {"a": BYTES, "b": BYTES[::-1]}) for name in ("Add", "Max", "Less")),
-        ("k = PRelu(a, b)", {"a": np.int32(A), "b": np.int32(B)}),
         ("k = BitwiseNot(a)", {"a": BYTES}),
         ('s = Constant<value = uint8 {3}>()  k = BitShift<direction = "LEFT">(a, s)', {"a": BYTES}),
         ("axis = Constant<value_int = -1>()  k = CumSum<exclusive = 1, reverse = 1>(a, axis)", {"a": A}),

@@ -95,12 +95,6 @@ def relu(n: Call) -> Tensor | None:
     return None if n.output.facts.is_float else op.Max(n.inputs[0], 0)
 
 
-@form("PRelu")
-def parametric_relu(n: Call) -> Tensor | None:
-    x, slope = n.inputs
-    return None if x.facts.is_float else op.Where(x < 0, x * slope, x)
-
-
 @form("Clip")
 def clip(n: Call) -> Tensor | None:
     x, low, high = n.inputs[0], n.optional(1), n.optional(2)
