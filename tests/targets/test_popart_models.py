@@ -165,3 +165,10 @@ def test_every_node_at_fault_is_listed():
     assert error.exit_code == 3
     assert set(reasons) == {"search", "up", "down", "pack", "pick"}
     assert "depends on the data" in reasons["search"] and "float64" in reasons["up"] and "sequences" in reasons["pack"]
+
+
+def test_a_range_too_long_to_fold_is_made_at_run_time():
+    text = """g (float[2] x, int32[2] at) => (float[2] y, int32[2] z) {
+        y = Sin(x)  all = Range(start, end, step)  z = Gather(all, at) }"""
+    model = parse(text, start=np.int32(5), end=np.int32(2**25 + 9), step=np.int32(2))
+    assert assert_same_as_default(model, {"x": random(2), "at": np.int32([12345, -1])}).ByteSize() < 100_000

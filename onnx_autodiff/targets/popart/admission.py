@@ -15,7 +15,7 @@ from onnx_autodiff.passes.names import make_names_unique
 from onnx_autodiff.prepare.pipeline import refresh_facts
 from onnx_autodiff.shapes.facts import Kind, facts_of
 from onnx_autodiff.shapes.infer import trusted_name
-from onnx_autodiff.targets.popart.control import unrolled, without_early_exit
+from onnx_autodiff.targets.popart.control import is_steady, unrolled, without_early_exit
 from onnx_autodiff.targets.popart.legalize import Legalizer
 from onnx_autodiff.targets.popart.refusals import blockers
 from onnx_autodiff.targets.popart.registry import Form
@@ -105,7 +105,9 @@ def _pin_shapes(model: ir.Model) -> None:
     trial = copy_model(model)
     twins = dict(zip(values, _results(trial), strict=True))
     Legalizer(trial).run(trial.graph)
-    pinned = {v: shape for v in loose if (shape := facts_of(twins[v]).static_shape) is not None}
+    doubtful = {node for loop in _loops(trial) if not is_steady(loop) for node in walk([loop])}
+    shapes = {v: facts_of(twins[v]).static_shape for v in loose if twins[v].producer() not in doubtful}
+    pinned = {value: shape for value, shape in shapes.items() if shape is not None}
     for value, shape in pinned.items():
         _pin(value, shape, model)
     if pinned:

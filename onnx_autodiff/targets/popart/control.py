@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -80,6 +81,14 @@ def _settle_loop(n: Call, legalize: Callable[[ir.Graph], None]) -> None:
         set_facts(result, stacked(facts_of(row), fresh() if trips is None else trips))
         if trips is None:
             decline(n.node, "it may stop early, so the number of rows that it gives depends on the data")
+    if not is_steady(n.node):
+        for result in n.node.outputs:
+            set_facts(result, replace(facts_of(result), shape=None))
+
+
+def is_steady(node: ir.Node) -> bool:
+    """Whether a legalized Loop's carries keep their shapes. If not, its body's shapes hold for the first trip alone."""
+    return all(map(is_static, node.outputs[: len(node.inputs) - 2]))
 
 
 def without_early_exit(n: Call) -> list[Tensor | None] | None:

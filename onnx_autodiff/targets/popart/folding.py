@@ -21,7 +21,7 @@ from onnx_autodiff.shapes.facts import facts_of
 from onnx_autodiff.targets.popart.limits import NUMBERS
 from onnx_autodiff.targets.popart.static import behind, known, stored
 
-_LARGEST_RESULT = 1 << 24
+LARGEST_RESULT = 1 << 24
 _LARGEST_TABLE = 1 << 12  # A stored tensor beyond this is taken for a weight, which folding would only duplicate.
 
 # ONNX's reference implementation of these is slow, or rounds otherwise than the runtimes.
@@ -50,7 +50,7 @@ def evaluated(n: Call, weights: Container[ir.Value]) -> list[Tensor] | None:
         return None
     if any(stored(x.value) is None or _is_weight(behind(x.value), weights) for x in n.inputs):
         return None
-    if any(math.prod(y.facts.static_shape or ()) > _LARGEST_RESULT for y in n.outputs):
+    if any(math.prod(y.facts.static_shape or ()) > LARGEST_RESULT for y in n.outputs):
         return None
     proto = onnx.NodeProto(
         op_type=node.op_type,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 
 import numpy as np
 import onnx_ir as ir
@@ -12,6 +13,7 @@ from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import END, Tensor, constant, op
 from onnx_autodiff.errors import Unsupported
 from onnx_autodiff.graph.scopes import is_used
+from onnx_autodiff.targets.popart.folding import LARGEST_RESULT
 from onnx_autodiff.targets.popart.indices import note_bound, steps_along
 from onnx_autodiff.targets.popart.registry import form
 from onnx_autodiff.targets.popart.static import axis_of, is_known_at_import, known, setting, sizes
@@ -54,6 +56,17 @@ def _are_known(n: Call) -> bool:
 def constant_of_shape(n: Call) -> Tensor:
     fill = n.node.attributes["value"].as_tensor().numpy() if n.has("value") else np.zeros(1)
     return op.Expand(constant(fill.reshape(()), n.output.dtype), sizes(n.output))
+
+
+@form("Range")
+def range_(n: Call) -> Tensor | None:
+    """One that is too long to fold, such as the positions of a dropout mask, is the outer sum of two short ones."""
+    (start, _, delta), count = n.inputs, (n.output.facts.static_shape or (0,))[0]
+    if count <= LARGEST_RESULT:
+        return None
+    low = np.arange(math.isqrt(count) + 1)
+    square = (start + delta * (len(low) * low[:, None])) + delta * low
+    return cut(reshape(square, len(low) ** 2), 0, 0, count)
 
 
 @form("Concat")
