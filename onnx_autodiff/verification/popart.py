@@ -31,12 +31,12 @@ _NARROWED = {wide.numpy(): narrow.numpy() for wide, narrow in NARROWED.items()}
 
 @dataclass(frozen=True)
 class PopartFile(ModelFile):
-    """Takes the source's inputs, 64-bit integers included, and keeps its latest run for the device to repeat."""
+    """Takes the source's inputs, int64 and empty ones too, and keeps its latest run for the device to repeat."""
 
     latest: list[dict[str, Datum]] = field(default_factory=list, compare=False)
 
     def run(self, feeds: dict[str, Datum], setting: Setting, budget: Budget | None = None) -> dict[str, Datum]:
-        feeds = {name: _narrowed(name, datum) for name, datum in feeds.items()}
+        feeds = {name: _narrowed(name, datum) for name, datum in feeds.items() if np.size(datum)}
         self.latest[:] = feeds, super().run(feeds, setting, budget)
         return self.latest[1]
 

@@ -109,7 +109,8 @@ def test_dropout_really_drops_and_its_gradient_uses_the_same_mask():
 
 def looping(body, trips="n", going="go", carried="float[3]"):
     text = f"""g (float[3] x) => ({carried} y) {{
-        y = Loop({trips}, {going}, x) <body = step (int64 i, bool c, {carried} h) => (bool d, {carried} k) {{ {body} }}> }}"""
+        y = Loop({trips}, {going}, x)
+            <body = step (int64 i, bool c, {carried} h) => (bool d, {carried} k) {{ {body} }}> }}"""
     return parse(text, n=6, go=True, w=np.float32([1.5, -2, 0.5]), limit=np.float32(9), axis=[0])
 
 
@@ -130,10 +131,20 @@ def test_a_loop_may_read_its_counter_and_leave_out_its_condition(going):
     assert op_types(assert_same_as_default(model, {"x": random(3)}, wrt=["x"])).count("Loop") == 2
 
 
+def test_a_while_loop_that_only_counts_gets_a_trip_count():
+    text = """g (float[3] x) => (float[?, 3] y) {
+        last, end, y = Loop(, go, x, zero) <body =
+            step (int64 i, bool c, float[3] h, int64 t) => (bool d, float[3] k, int64 u, float[3] row) {
+                k = Sin(h)  row = Mul(k, h)  u = Add(t, two)  d = Less(u, seven) }> }"""
+    derived = assert_same_as_default(parse(text, go=True, zero=0, two=2, seven=7), {"x": random(3)})
+    assert op_types(derived).count("Loop") == 2
+    assert [dim.dim_value for dim in derived.graph.output[0].type.tensor_type.shape.dim] == [4, 3]
+
+
 def test_a_short_loop_whose_state_grows_is_unrolled():
     model = looping("d = Identity(c)  s = Sin(h)  k = Concat<axis = 0>(s, w)", carried="float[?]")
     assert "Loop" not in op_types(assert_same_as_default(model, {"x": random(3)}, wrt=["x", "w"]))
-    with pytest.raises(ad.AutodiffError, match="matches nothing|s/trip_"):
+    with pytest.raises(ad.AutodiffError, match="--stop-gradient"):
         ad.grad(model, wrt=["x"], stop_gradient=["s"], target="popart")
 
 
@@ -172,3 +183,13 @@ def test_a_range_too_long_to_fold_is_made_at_run_time():
         y = Sin(x)  all = Range(start, end, step)  z = Gather(all, at) }"""
     model = parse(text, start=np.int32(5), end=np.int32(2**25 + 9), step=np.int32(2))
     assert assert_same_as_default(model, {"x": random(2), "at": np.int32([12345, -1])}).ByteSize() < 100_000
+
+
+def test_an_empty_cache_leaves_the_signature():
+    text = (
+        "g (float[2, 3] x, float[past, 3] cache) => (float[?, 3] y) { k = Mul(x, w)  y = Concat<axis = 0>(cache, k) }"
+    )
+    model = parse(text, w=random(3))
+    derived = ad.grad(model, target="popart", dim=["past=0"])
+    assert input_names(derived) == ["x", "y_grad"]
+    ad.verify(model, derived).raise_for_failure()

@@ -30,6 +30,7 @@ PROOF = "proved by conformance to the importer's limits and by equal numbers on 
 def finish(model: ir.Model, sinks: Mapping[ir.Value, ir.Value]) -> None:
     """Make `model` ready to save. `sinks` maps each new output to the forward value that it belongs to."""
     erase_dead_code(model)
+    tidy.drop_empty_inputs(model)
     operators = source_operators(model)
     Legalizer(model, weights=set(sinks.values())).run(model.graph)
     erase_dead_code(model)

@@ -15,7 +15,7 @@ from onnx_autodiff.passes.names import make_names_unique
 from onnx_autodiff.prepare.pipeline import refresh_facts
 from onnx_autodiff.shapes.facts import Kind, facts_of
 from onnx_autodiff.shapes.infer import trusted_name
-from onnx_autodiff.targets.popart.control import is_steady, unrolled, without_early_exit
+from onnx_autodiff.targets.popart.control import is_steady, unrolled, with_counted_trips, without_early_exit
 from onnx_autodiff.targets.popart.legalize import Legalizer
 from onnx_autodiff.targets.popart.refusals import blockers
 from onnx_autodiff.targets.popart.registry import Form
@@ -29,6 +29,7 @@ def admit(model: ir.Model) -> None:
             model.graph.inputs.remove(value)
         refresh_facts(model)
     _require_fixed_sizes(model.graph)
+    _rewrite_loops(model, _loops(model), with_counted_trips)
     _pin_shapes(model)
     if _ragged_loops(model) and _is_cured_by_unrolling(copy_model(model)):
         _unroll(model)

@@ -25,7 +25,7 @@ _ON_BITS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 @form("BitwiseNot")
 def bitwise_not(n: Call) -> Tensor:
     (x,) = n.inputs
-    return (-1 if x.dtype.is_signed() else x.dtype.max) - x
+    return (-1 if x.dtype.is_signed() else int(x.dtype.max)) - x
 
 
 @form("BitShift")
@@ -53,7 +53,8 @@ def bitwise(n: Call) -> Tensor | None:
     width = min(dtype.bitwidth, 32)
     places = [1 << place for place in range(width - 1)] + [(-1 if dtype.is_signed() else 1) << (width - 1)]
     bits = map(_ON_BITS[n.node.op_type], _bits(a, width), _bits(b, width))
-    return functools.reduce(operator.add, map(operator.mul, bits, places)).cast(dtype)
+    total: Tensor = functools.reduce(operator.add, map(operator.mul, bits, places))
+    return total.cast(dtype)
 
 
 def _is_for_folding(n: Call) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.emit.arrays import full, reshape
+from onnx_autodiff.emit.builder import current_builder
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.control import if_else, inline, loop
 from onnx_autodiff.emit.tensor import Tensor, constant, op
@@ -17,7 +18,8 @@ from onnx_autodiff.graph.edit import set_inputs
 from onnx_autodiff.graph.scopes import is_used, name_of, subgraphs, walk
 from onnx_autodiff.shapes.control import makes_every_trip, stacked
 from onnx_autodiff.shapes.dims import fresh
-from onnx_autodiff.shapes.facts import facts_of, join, set_facts
+from onnx_autodiff.shapes.facts import facts_of, holding, join, set_facts
+from onnx_autodiff.shapes.infer import infer_graph, infer_node
 from onnx_autodiff.targets.popart.indices import note_bound
 from onnx_autodiff.targets.popart.refusals import decline
 from onnx_autodiff.targets.popart.registry import form
@@ -25,6 +27,7 @@ from onnx_autodiff.targets.popart.static import is_static, known, sizes
 
 _MOST_TRIPS = 2**31 - 2  # Exporters write more for "no limit".
 _MOST_UNROLLED = 128
+_MOST_COUNTED = 4096
 
 
 @form("If")
@@ -89,6 +92,42 @@ def _settle_loop(n: Call, legalize: Callable[[ir.Graph], None]) -> None:
 def is_steady(node: ir.Node) -> bool:
     """Whether a legalized Loop's carries keep their shapes. If not, its body's shapes hold for the first trip alone."""
     return all(map(is_static, node.outputs[: len(node.inputs) - 2]))
+
+
+def with_counted_trips(n: Call) -> list[Tensor] | None:
+    """A Loop whose condition only counts, as `while i < 10` does, with that count in place of the condition."""
+    body, initial = n.graph("body"), _initial(n)
+    if makes_every_trip(n.node) or (trips := _count_trips(n)) is None:
+        return None
+    counter, going = map(Tensor, body.inputs[:2])
+
+    def step(i: Tensor, carries: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        _, *results = inline(body, [reshape(i, sizes(counter)), full(sizes(going), True, going.dtype), *carries])
+        return results[: len(initial)], results[len(initial) :]
+
+    finals, rows = loop(constant(trips), initial, step, [facts_of(carry) for carry in body.inputs[2:]])
+    return [*finals, *rows]
+
+
+def _count_trips(n: Call) -> int | None:
+    """By running inference, which follows small integers, over one trip after another."""
+    body, model, limit = n.graph("body"), current_builder().model, n.optional(0)
+    if limit is not None and limit.numbers is None:
+        return None
+    shape, going, carries = sizes(Tensor(body.inputs[0])), _first_condition(n).facts, [x.facts for x in _initial(n)]
+    try:
+        for trip in range(_MOST_COUNTED):
+            if going.numbers is None:
+                break
+            if not going.numbers[0] or trip == _trip_count(n):
+                return trip
+            going, *results = infer_graph(
+                body, [holding(ir.DataType.INT64, np.full(shape, trip)), going, *carries], model
+            )
+            carries = results[: len(carries)]
+        return None
+    finally:
+        infer_node(n.node, model)  # The body's facts must hold on every trip again.
 
 
 def without_early_exit(n: Call) -> list[Tensor | None] | None:

@@ -6,7 +6,6 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.emit.builder import Builder
-from onnx_autodiff.graph import state
 from onnx_autodiff.graph.scopes import all_graphs, all_nodes, defined_in, name_of, subgraphs
 from onnx_autodiff.graph.tensors import Array, read, stored_tensor
 from onnx_autodiff.shapes.facts import facts_of, set_facts
@@ -17,7 +16,6 @@ _UNBOUNDED = 2**62  # Exporters write such a number for "no bound".
 
 
 def narrow_integers(model: ir.Model) -> None:
-    _narrow_state(model)
     fixed = {value for node in all_nodes(model) for value in _int64_by_definition(node)}
     for graph in all_graphs(model):
         for value in defined_in(graph):
@@ -64,9 +62,3 @@ def _narrowed(array: Array, dtype: ir.DataType, readers: list[ir.Node]) -> Array
         for reader in readers:
             decline(reader, f"it computes with {lost[0]}, which does not fit in 32 bits")
     return np.asarray(clipped, dtype.numpy())
-
-
-def _narrow_state(model: ir.Model) -> None:
-    wide = {name_of(v): NARROWED[facts_of(v).dtype] for v in model.graph.inputs if facts_of(v).dtype in NARROWED}
-    carried = {name: array for name, array in state.carried_by(model).items() if name in wide} if wide else {}
-    state.attach(model, {name: ir.tensor(array.astype(wide[name].numpy())) for name, array in carried.items()})

@@ -57,7 +57,7 @@ def _scales_and_sizes(n: Call, before: Array) -> tuple[Array, list[int]]:
     given_scales, given_sizes = n.optional(2), n.optional(3)
     if given_sizes is None or sizes(given_sizes) == [0]:
         assert given_scales is not None
-        scales = np.array(setting(given_scales, "scales"), np.float32)
+        scales: Array = np.array(setting(given_scales, "scales"), np.float32)
         return scales, [int(size) for size in scales * before]
     after, policy = setting(given_sizes, "sizes"), n.string("keep_aspect_ratio_policy")
     scales = np.array(after, np.float32) / before

@@ -19,6 +19,12 @@ from onnx_autodiff.targets.popart.static import axis_of, behind, known, sizes
 
 _LARGEST_MASK = 1 << 31  # Beyond what int32 can count, and far beyond an IPU's memory.
 _MOST_WASTE = 8  # How much of a table of sources may be padding
+_REDUCTIONS = {
+    "add": (op.ReduceSum, op.Add),
+    "mul": (op.ReduceProd, op.Mul),
+    "max": (op.ReduceMax, op.Max),
+    "min": (op.ReduceMin, op.Min),
+}
 
 
 def sum_rows(rows: Tensor, indices: Tensor, size: int, axis: int) -> Tensor:
@@ -96,12 +102,7 @@ def _by_mask(data: Tensor, indices: Tensor, updates: Tensor, axis: int, reductio
     offers = op.Where(
         is_meant, op.Unsqueeze(updates, [axis + 1]), op.Unsqueeze(data, [axis]) if neutral is None else neutral
     )
-    reduce, combine = {
-        "add": (op.ReduceSum, _onto),
-        "mul": (op.ReduceProd, op.Mul),
-        "max": (op.ReduceMax, op.Max),
-        "min": (op.ReduceMin, op.Min),
-    }[reduction]
+    reduce, combine = _REDUCTIONS[reduction]
     return combine(data, reduce(offers, [axis], keepdims=0))
 
 

@@ -16,9 +16,21 @@ from onnx_autodiff.graph.scopes import all_graphs, all_nodes, defined_in, name_o
 from onnx_autodiff.graph.tensors import map_tensors, read, shallow_copy, stored_tensor
 from onnx_autodiff.passes.declare import declare
 from onnx_autodiff.passes.names import make_names_unique
+from onnx_autodiff.shapes.facts import facts_of
 from onnx_autodiff.targets.popart.limits import RESERVED
+from onnx_autodiff.targets.popart.static import is_static
 
 _SMALL = 1024
+
+
+def drop_empty_inputs(model: ir.Model) -> None:
+    """An input with no elements, such as an empty cache of keys, is a constant. PopART cannot be fed one."""
+    for value in list(model.graph.inputs):
+        facts = facts_of(value)
+        if is_static(value) and 0 in (facts.static_shape or ()):
+            model.graph.inputs.remove(value)
+            value.const_value = ir.tensor(np.zeros(facts.static_shape or (), facts.dtype.numpy()), name=value.name)
+            model.graph.register_initializer(value)
 
 
 def plain_constants(model: ir.Model) -> None:

@@ -179,7 +179,7 @@ def max_pool(n: Call) -> list[Tensor | None] | None:
     if _is_plain(n, spans) and len(n.outputs) == 1:
         return None
     shape, table = [*sizes(x)[:2], *(span.count for span in spans)], _pool_table(spans)
-    patches = _patches(x, table, -math.inf if x.facts.is_float else x.dtype.min)
+    patches = _patches(x, table, -math.inf if x.facts.is_float else int(x.dtype.min))
     y = _native_pool(n, spans) if _is_native(spans) else reshape(op.ReduceMax(patches, [2]), shape)
     if not any(map(is_used, n.node.outputs[1:])):
         return [y, None]
