@@ -2,15 +2,16 @@
 
 import re
 
+import onnx
 import pytest
 
 import onnx_autodiff as ad
 from onnx_autodiff.graph.scopes import operator_name
 from onnx_autodiff.targets.popart.support import status
 from tests.rules.cases import CASES
-from tests.rules.test_cases import forward, source
-from tests.support.models import op_types
-from tests.targets.support import assert_same_as_default
+from tests.rules.test_cases import assert_same, forward, seeds_for, source, static_gradients
+from tests.support.models import op_types, run
+from tests.targets.support import narrowed
 
 INDEXING = re.compile("Gather|Scatter|Trilu|ReverseSequence|Loss|Clip|LSTM|RoiPool")
 
@@ -28,6 +29,15 @@ def reason_to_refuse(case):
     return "has no elements" if 0 in sizes or any(y.size == 0 for y in forward(case).values()) else None
 
 
+def derive(case, fed_settings=False):
+    """The model for PopART, once it has given the numbers that the rule tests verify."""
+    seeds, model = seeds_for(case), source(case, fed_settings=fed_settings)
+    derived = ad.grad(model, wrt=list(case.wrt), of=[name.removesuffix("_grad") for name in seeds], target="popart")
+    onnx.checker.check_model(derived, full_check=True)
+    assert_same(run(derived, narrowed(case.feeds(fed_settings) | seeds)), narrowed(static_gradients(case)))
+    return derived
+
+
 @pytest.mark.parametrize("case", CASES, ids=repr)
 def test_case(case):
     if reason := reason_to_refuse(case):
@@ -35,12 +45,11 @@ def test_case(case):
             ad.grad(source(case), wrt=list(case.wrt), target="popart")
         assert refusal.value.exit_code == 3
         return
-    derived = assert_same_as_default(source(case), case.feeds(), wrt=list(case.wrt))
-    assert all(status(name)[0] == "kept" for name in op_types(derived))
+    assert {status(name)[0] for name in op_types(derive(case))} == {"kept"}
 
 
 @pytest.mark.parametrize(
     "case", [c for c in CASES if c.settings and INDEXING.search(c.text) and not reason_to_refuse(c)], ids=repr
 )
 def test_indices_fed_at_run_time(case):
-    assert_same_as_default(source(case, fed_settings=True), case.feeds(fed_settings=True), wrt=list(case.wrt))
+    derive(case, fed_settings=True)
