@@ -67,6 +67,7 @@ def test_weights_are_never_folded_and_never_reversed_by_a_slice():
     assert [node.op_type for node in nodes(derived) if "w" in node.input] == ["Gather"]
 
 
+@pytest.mark.filterwarnings("ignore:no gradient reaches")
 def test_a_constant_mask_is_folded_and_zeros_are_not_stored():
     text = """g (float[64, 64] x, float[64, 64] unused) => (float[64, 64] y) {
         s = Shape(x)  ones = ConstantOfShape<value = float[1] {1}>(s)  mask = Trilu(ones)  y = Mul(x, mask) }"""

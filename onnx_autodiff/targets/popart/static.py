@@ -16,6 +16,8 @@ from onnx_autodiff.targets.popart.limits import OPERATORS
 
 DATA_DEPENDENT = "the shape of its result depends on the data"
 
+_AT_IMPORT = "onnx_autodiff.popart.at_import"
+
 
 def is_static(value: ir.Value) -> bool:
     facts = facts_of(value)
@@ -63,10 +65,19 @@ def setting(x: Tensor, what: str) -> list[Any]:
 
 def is_known_at_import(value: ir.Value) -> bool:
     """Whether PopART's own folding, which knows few operators, makes a constant of `value`."""
+    if _AT_IMPORT not in value.meta:
+        value.meta[_AT_IMPORT] = _folds_at_import(value)
+    return bool(value.meta[_AT_IMPORT])
+
+
+def _folds_at_import(value: ir.Value) -> bool:
     pending, seen = [value], {value}
     while pending:
         value = pending.pop()
-        if (node := value.producer()) is None:
+        if _AT_IMPORT in value.meta:
+            if not value.meta[_AT_IMPORT]:
+                return False
+        elif (node := value.producer()) is None:
             if not value.is_initializer():
                 return False
         elif node.op_type not in ("Constant", "ConstantOfShape", "Shape"):

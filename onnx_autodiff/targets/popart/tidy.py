@@ -98,11 +98,11 @@ def separate_outputs(model: ir.Model) -> None:
 
 
 def name_and_declare(model: ir.Model) -> None:
-    bodies = Namespace()
+    bodies, interface = Namespace(), {*model.graph.inputs, *model.graph.outputs}
     for graph in all_graphs(model):
         graph.name = bodies.claim(graph.name or "graph")
         for value in defined_in(graph):
             declare(value)
-            if value not in model.graph.inputs and value not in model.graph.outputs:
+            if value not in interface:
                 value.name = RESERVED.sub(lambda match: match[0].replace("_", "-"), name_of(value))
     make_names_unique(model)
