@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 ORIGIN = "onnx_autodiff.origin"
+TRANSPOSED = "onnx_autodiff.transposed"  # On a node whose output is a value of the source with its axes permuted
 
 
 def origin_of(node: ir.Node) -> str:

@@ -38,6 +38,20 @@ class Windows:
         return x if pads.numbers == [0] * 2 * len(self.axes) else op.Pad(x, pads, None, self.axes)
 
 
+def windows_of(n: Call, w: Tensor, *, large: Tensor, small: Tensor) -> Windows:
+    """`large` is the image that the windows lie in, and `small` has an element for each window."""
+    rank, auto_pad = (w.rank or 0) - 2, n.string("auto_pad")
+    strides, dilations = n.ints("strides", [1] * rank), n.ints("dilations", [1] * rank)
+    windows = Windows(strides, dilations, n.int("group"), vector([0] * rank))
+    if auto_pad.startswith("SAME") or n.has("output_shape"):
+        span = windows.span(shape_of(small, 2), shape_of(w, 2)) + n.ints("output_padding", [0] * rank)
+        total = op.Max(span - shape_of(large, 2), 0)
+        before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+    else:
+        before = vector([0] * rank if auto_pad == "VALID" else n.ints("pads", [0] * rank)[:rank])
+    return Windows(strides, dilations, n.int("group"), before)
+
+
 def conv_input_grad(g: Tensor, w: Tensor, windows: Windows, *, like: Tensor) -> Tensor:
     return _emit("ConvInputGrad", g, w, windows, like)
 
@@ -53,14 +67,14 @@ def _emit(op_type: str, g: Tensor, other: Tensor, windows: Windows, like: Tensor
     )
 
 
-def _operands(n: Call) -> tuple[Tensor, Tensor, Windows, Tensor]:
+def operands_of(n: Call) -> tuple[Tensor, Tensor, Windows, Tensor]:
     g, other, pads_before, sizes = n.inputs
     return g, other, Windows(n.ints("strides"), n.ints("dilations"), n.int("group"), pads_before), sizes
 
 
 @lowering("ConvInputGrad")
 def _spread_then_crop(n: Call) -> Tensor:
-    g, w, windows, sizes = _operands(n)
+    g, w, windows, sizes = operands_of(n)
     spread = op.ConvTranspose(g, w, strides=windows.strides, dilations=windows.dilations, group=windows.group)
     end = windows.pads_before + sizes[2:]
     uncovered = op.Max(end - shape_of(spread, 2), 0)
@@ -70,7 +84,7 @@ def _spread_then_crop(n: Call) -> Tensor:
 
 @guarded_lowering("ConvInputGrad")
 def _one_conv_transpose(n: Call) -> Tensor | None:
-    g, w, windows, sizes = _operands(n)
+    g, w, windows, sizes = operands_of(n)
     before = windows.pads_before.numbers
     after = (windows.span(shape_of(g, 2), shape_of(w, 2)) - sizes[2:] - windows.pads_before).numbers
     if before is None or after is None or any(-pad >= stride for pad, stride in zip(after, windows.strides)):
@@ -88,7 +102,7 @@ def _one_conv_transpose(n: Call) -> Tensor | None:
 
 @lowering("ConvWeightGrad")
 def _grouped_im2col(n: Call) -> Tensor:
-    g, x, windows, sizes = _operands(n)
+    g, x, windows, sizes = operands_of(n)
     groups, filters, channels, taps = windows.group, sizes[:1], sizes[1:2], product(sizes[2:])
     rows = _pixel_rows(g)
     patches = reshape(_patches(x, g, windows, sizes[2:]), dim(rows, 0), taps, groups, channels)
@@ -99,7 +113,7 @@ def _grouped_im2col(n: Call) -> Tensor:
 
 @guarded_lowering("ConvWeightGrad")
 def _im2col(n: Call) -> Tensor | None:
-    g, x, windows, sizes = _operands(n)
+    g, x, windows, sizes = operands_of(n)
     if windows.group != 1:
         return None
     rows = _pixel_rows(g)
@@ -109,7 +123,7 @@ def _im2col(n: Call) -> Tensor | None:
 
 @guarded_lowering("ConvWeightGrad")
 def _depthwise(n: Call) -> Tensor | None:
-    g, x, windows, sizes = _operands(n)
+    g, x, windows, sizes = operands_of(n)
     if sizes[:2].numbers != [windows.group, 1]:
         return None
     products = _patches(x, g, windows, sizes[2:]) * op.Unsqueeze(_pixel_rows(g), [1])

@@ -8,7 +8,7 @@ from onnx_autodiff.emit.arrays import along, ones_vector, rank_of, reshape, resh
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Tensor, op
 from onnx_autodiff.primitives.broadcast import sum_to
-from onnx_autodiff.primitives.conv import Windows, conv_input_grad, conv_weight_grad
+from onnx_autodiff.primitives.conv import conv_input_grad, conv_weight_grad, windows_of
 from onnx_autodiff.rules.registry import Grads, gradient_rule
 
 _MAX_RANK = 5
@@ -17,7 +17,7 @@ _MAX_RANK = 5
 @gradient_rule("Conv")
 def conv(n: Call, g: Tensor) -> Grads:
     def grads(x: Tensor, w: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
-        windows = _windows(n, w, large=x, small=g)
+        windows = windows_of(n, w, large=x, small=g)
         return conv_input_grad(g, w, windows, like=x), conv_weight_grad(g, x, windows, like=w)
 
     return _with_known_rank(n, g, grads)
@@ -26,7 +26,7 @@ def conv(n: Call, g: Tensor) -> Grads:
 @gradient_rule("ConvTranspose")
 def conv_transpose(n: Call, g: Tensor) -> Grads:
     def grads(x: Tensor, w: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
-        windows = _windows(n, w, large=g, small=x)
+        windows = windows_of(n, w, large=g, small=x)
         padded = windows.padded(g, shape_of(x, 2), shape_of(w, 2))
         covered = op.Slice(padded, [0] * len(windows.axes), windows.span(shape_of(x, 2), shape_of(w, 2)), windows.axes)
         dx = op.Conv(covered, w, strides=windows.strides, dilations=windows.dilations, group=windows.group)
@@ -48,17 +48,3 @@ def _with_known_rank(n: Call, g: Tensor, grads: Callable[[Tensor, Tensor, Tensor
 
 def _with_rank(x: Tensor, rank: int) -> Tensor:
     return reshape(x, op.Gather(vector(shape_of(x), ones_vector(rank - rank_of(x))), list(range(rank))))
-
-
-def _windows(n: Call, w: Tensor, *, large: Tensor, small: Tensor) -> Windows:
-    """`large` is the image that the windows lie in, and `small` has an element for each window."""
-    rank, auto_pad = (w.rank or 0) - 2, n.string("auto_pad")
-    strides, dilations = n.ints("strides", [1] * rank), n.ints("dilations", [1] * rank)
-    windows = Windows(strides, dilations, n.int("group"), vector([0] * rank))
-    if auto_pad.startswith("SAME") or n.has("output_shape"):
-        span = windows.span(shape_of(small, 2), shape_of(w, 2)) + n.ints("output_padding", [0] * rank)
-        total = op.Max(span - shape_of(large, 2), 0)
-        before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
-    else:
-        before = vector([0] * rank if auto_pad == "VALID" else n.ints("pads", [0] * rank)[:rank])
-    return Windows(strides, dilations, n.int("group"), before)

@@ -1,0 +1,74 @@
+"""The sizes of one convolution, and what a form of it must provide."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnx_autodiff.emit.tensor import Tensor
+from onnx_autodiff.primitives.conv import Windows
+
+
+@dataclass(frozen=True)
+class Axis:
+    """`count` windows lie along an image of `size`, the first starting `before` it."""
+
+    size: int
+    count: int
+    kernel: int
+    stride: int
+    dilation: int
+    before: int
+
+    @property
+    def after(self) -> int:
+        return max((self.count - 1) * self.stride + (self.kernel - 1) * self.dilation + 1 - self.size - self.before, 0)
+
+
+@dataclass(frozen=True)
+class Geometry:
+    channels: int
+    filters: int
+    group: int
+    rows: Axis
+    columns: Axis
+
+    @property
+    def axes(self) -> tuple[Axis, Axis]:
+        return self.rows, self.columns
+
+    @property
+    def weight_shape(self) -> list[int]:
+        return [self.filters, self.channels // self.group, self.rows.kernel, self.columns.kernel]
+
+
+class Form:
+    """One way to compute a convolution and its gradients. A method returns None to leave that one as it is."""
+
+    def __init__(self, geometry: Geometry) -> None:
+        self.geometry = geometry
+
+    def applies(self) -> bool:
+        raise NotImplementedError
+
+    def forward(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor | None:
+        return None
+
+    def input_grad(self, g: Tensor, w: Tensor) -> Tensor | None:
+        return None
+
+    def weight_grad(self, g: Tensor, x: Tensor) -> Tensor | None:
+        return None
+
+
+def geometry_of(x: Tensor, w: Tensor, y: Tensor, windows: Windows) -> Geometry | None:
+    """None unless all but the batch size is known."""
+    kernel, pads = w.facts.static_shape, windows.pads_before.numbers
+    image, result = (t.facts.shaped(t.shape and t.shape[2:]).static_shape for t in (x, y))
+    if x.dtype != ir.DataType.FLOAT or x.rank != 4 or not (kernel and image and result and pads):
+        return None
+    if min(*kernel, *image, *result) < 1 or min(pads) < 0:
+        return None
+    rows, columns = map(Axis, image, result, kernel[2:], windows.strides, windows.dilations, pads)
+    return Geometry(kernel[1] * windows.group, kernel[0], windows.group, rows, columns)
