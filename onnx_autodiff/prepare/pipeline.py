@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnx_autodiff.graph.load import ModelLike, working_copy
+from onnx_autodiff.graph.scopes import operator_name, subgraphs, walk
 from onnx_autodiff.passes.names import make_names_unique
 from onnx_autodiff.prepare import dequantized, expand  # noqa: F401 (they also tell the shapes of fused operators)
 from onnx_autodiff.prepare.attribute_weights import lift_attribute_weights
@@ -15,7 +16,10 @@ from onnx_autodiff.prepare.functions import bind_attributes, settle_facts
 from onnx_autodiff.prepare.hoist import hoist_weights
 from onnx_autodiff.prepare.opset import upgrade
 from onnx_autodiff.prepare.sizes import fix_sizes
-from onnx_autodiff.shapes.infer import infer_model
+from onnx_autodiff.shapes.facts import of_type
+from onnx_autodiff.shapes.infer import infer_graph, infer_model
+
+_CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap")
 
 
 def prepare(source: ModelLike, dims: Sequence[str] = (), input_shapes: Sequence[str] = ()) -> ir.Model:
@@ -36,4 +40,15 @@ def prepare(source: ModelLike, dims: Sequence[str] = (), input_shapes: Sequence[
 
 def refresh_facts(model: ir.Model) -> None:
     infer_model(model)
+    _infer_foreign_bodies(model.graph, model)
     settle_facts(model)
+
+
+def _infer_foreign_bodies(graph: ir.Graph, model: ir.Model) -> None:
+    """An operator that nobody knows may hold subgraphs, as BeamSearch does. Only the file tells what they take."""
+    for node in walk(graph):
+        for body in () if operator_name(node) in _CONTROL_FLOW else subgraphs(node):
+            types = (value.type or ir.TensorType(ir.DataType.FLOAT) for value in body.inputs)
+            infer_graph(body, list(map(of_type, types)), model)
+        if (function := model.functions.get(node.op_identifier())) is not None:
+            _infer_foreign_bodies(function.graph, model)

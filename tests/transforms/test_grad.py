@@ -195,6 +195,17 @@ def test_one_refusal_lists_every_blocker():
     assert ad.inspect(model, wrt="x").blockers == list(raised.value.blockers)
 
 
+def test_an_unknown_operator_that_holds_a_subgraph():
+    model = parse(
+        """g (float[2] x, float[2] k) => (float[2] y) {
+        [search] a = local.Search(k) <body = b (float[2] s) => (float[2] t) { u = Mul(s, k)  t = Sin(u) }>
+        y = Mul(a, x) }"""
+    )
+    assert op_types(ad.grad(model, wrt="x")).count("Sin") == 1
+    with pytest.raises(ad.NotDifferentiableError, match="Search node 'search'"):
+        ad.grad(model, wrt="k")
+
+
 def test_an_embedding_with_20000_equal_indices_is_exact_on_two_threads():
     model = parse("g (int64[b, t] ids) => (float[b, t, 64] y) { y = Gather(table, ids) }", table=random(10, 64))
     loaded, expected = session(ad.grad(model), threads=2), np.zeros((10, 64), np.float32)
