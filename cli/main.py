@@ -12,6 +12,7 @@ import click
 
 from onnx_autodiff.errors import AutodiffError
 
+from .commands.derivatives import hessian, hvp, jacobian, jvp
 from .commands.export import export
 from .commands.fit import fit
 from .commands.grad import grad
@@ -25,7 +26,7 @@ BAD_USAGE, BUG, INTERRUPTED = 2, 70, 130
 _debug = click.option("--debug", is_flag=True, expose_value=False, help="Show a traceback on failure.")
 
 
-@click.group(commands=[_debug(command) for command in (grad, verify, inspect, fit, export, ops)])
+@click.group(commands=list(map(_debug, (grad, verify, inspect, fit, export, jvp, hvp, jacobian, hessian, ops))))
 @click.version_option(package_name="onnx-autodiff")
 @_debug
 def command() -> None:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from onnx_autodiff.rules.registry import gradient_rule
     from onnx_autodiff.runtime.fit import fit
     from onnx_autodiff.runtime.trainer import Trainer
+    from onnx_autodiff.transforms.derivatives import hessian, hvp, jacobian, jvp
     from onnx_autodiff.transforms.export import export
     from onnx_autodiff.transforms.grad import grad
     from onnx_autodiff.transforms.inspect import inspect
@@ -46,8 +47,12 @@ __all__ = [
     "fit",
     "grad",
     "gradient_rule",
+    "hessian",
+    "hvp",
     "initial_state",
     "inspect",
+    "jacobian",
+    "jvp",
     "load",
     "op",
     "ops",
@@ -65,8 +70,12 @@ _HOMES = {
     "fit": "runtime.fit",
     "grad": "transforms.grad",
     "gradient_rule": "rules.registry",
+    "hessian": "transforms.derivatives",
+    "hvp": "transforms.derivatives",
     "initial_state": "transforms.state",
     "inspect": "transforms.inspect",
+    "jacobian": "transforms.derivatives",
+    "jvp": "transforms.derivatives",
     "load": "graph.load",
     "op": "emit.tensor",
     "ops": "transforms.ops",

@@ -13,13 +13,17 @@ from ..render import counted, print_heading, print_json, print_line, print_rows,
 from .verify import print_report, verify_with_progress
 
 if TYPE_CHECKING:
+    import onnx_ir as ir
+
     from onnx_autodiff.transforms.summary import Summary, ValueInfo
+    from onnx_autodiff.verification.report import Report
 
 _SHOWN = 4
 _STATE = ("weight", "statistic", "optimizer state", "constant")
 _ONE_FOR_EACH_WEIGHT = (*_STATE, "gradient", "next state", "observed statistic")
 _MEANINGS = {
     "seed": "seed: the gradient of your loss for this output",
+    "tangent seed": "the direction in which this value moves",
     "step applied": "false if the gradients were not finite",
     "next state": "feed it back in the next step",
     **dict.fromkeys(_STATE, "starts from the state file"),
@@ -45,24 +49,34 @@ def grad(model: Path, output: Path | None, verify: bool, split: bool, as_json: b
     output = output or model.parent / f"{model.stem}.grad.onnx"
     derived, summary = build_gradient(model, GradOptions.of_keywords(**options))
     halves = split_step(derived) if split else None
+    report = check_before_writing(model, derived, summary, verify=verify, as_json=as_json)
+    files = save(derived, output) if halves is None else save_halves(*halves, output)
+    print_result(summary if halves is None else summary.with_interface(halves[0]), files, report, as_json=as_json)
+    if options["target"] == "popart" and not as_json:
+        from onnx_autodiff.targets.popart import PROOF
+
+        print_heading(f"This target is {PROOF}.")
+
+
+def check_before_writing(
+    source: Path, derived: ir.Model, summary: Summary, *, verify: bool, as_json: bool
+) -> Report | None:
     print_warnings(summary.warnings)
-    report = verify_with_progress(model, derived) if verify else None
+    report = verify_with_progress(source, derived) if verify else None
     if report is not None:
         if report.status != "pass" and not as_json:
             print_report(report)
         report.raise_for_failure()
-    files = save(derived, output) if halves is None else save_halves(*halves, output)
-    summary = summary if halves is None else summary.with_interface(halves[0])
+    return report
+
+
+def print_result(summary: Summary, files: list[Path], report: Report | None, *, as_json: bool) -> None:
     if as_json:
         print_json({"files": list(map(str, files)), **vars(summary), "verification": report and report.to_json()})
-    else:
-        _print_summary(summary, files)
-        if options["target"] == "popart":
-            from onnx_autodiff.targets.popart import PROOF
-
-            print_heading(f"This target is {PROOF}.")
-        if report is not None:
-            print_heading(f"Verified {counted(len(report.gradients), 'gradient')} against differences of the source.")
+        return
+    _print_summary(summary, files)
+    if report is not None:
+        print_heading(f"Verified {counted(len(report.gradients), 'gradient')} against differences of the source.")
 
 
 def _print_summary(summary: Summary, files: list[Path]) -> None:

@@ -96,4 +96,5 @@ def expand_active(model: ir.Model, graph: ir.Graph, wrt: Collection[ir.Value], o
         # Expanding a node copies its subgraphs, so those inside one wait for the next round.
         inside = {inner for node in pending for inner in walk([node]) if inner is not node}
         expand(model, [node for node in pending if node not in inside])
-        refresh_facts(model)
+        if graph is model.graph:
+            refresh_facts(model)

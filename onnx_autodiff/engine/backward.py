@@ -11,7 +11,7 @@ from onnx_autodiff.emit.builder import Builder, current_builder
 from onnx_autodiff.emit.control import add_output, placeholder
 from onnx_autodiff.emit.tensor import Tensor
 from onnx_autodiff.engine import cotangents
-from onnx_autodiff.engine.sweep import Sweep
+from onnx_autodiff.engine.sweep import Pass
 from onnx_autodiff.graph.edit import copy_nodes, erase, redirect
 from onnx_autodiff.graph.scopes import captures, name_of, operator_name, walk
 from onnx_autodiff.passes.dce import erase_dead_nodes
@@ -32,7 +32,7 @@ class Backward:
 
 
 def create_backward(
-    sweep: Sweep,
+    sweep: Pass,
     forward: ir.Graph,
     provided: Sequence[ir.Value],
     wanted: Sequence[ir.Value],
@@ -51,7 +51,7 @@ def create_backward(
         totals = sweep(forward, zip(provided, map(Tensor, seeds)))
         results = [value for value in wanted if value in totals or value in or_zeros]
         for value in results:
-            add_output(graph, (totals[value] if value in totals else cotangents.zeros(Tensor(value))).value, model)
+            add_output(graph, cotangents.or_zeros(totals, value).value, model)
     erase_dead_nodes(graph)
     _copy_constants(graph)
     _read_shapes_in(forward, graph, is_costly)

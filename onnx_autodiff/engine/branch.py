@@ -33,7 +33,7 @@ class BranchHost(Host):
         return None if kind in (Kind.TENSOR, Kind.SEQUENCE) else f"the other branch has no {kind.value} to give for it"
 
     def save(self, value: ir.Value) -> None:
-        (other,) = (graph for graph in _branches(self._node) if graph is not self.graph)
+        (other,) = (graph for graph in branches_of(self._node) if graph is not self.graph)
         with Builder(self.model, other).active() as builder:
             builder.work_for(name_of(value), "grad")
             stand_in = _stand_in(facts_of(value))
@@ -43,7 +43,7 @@ class BranchHost(Host):
 
 
 def link_if(node: ir.Node) -> Iterator[Edge]:
-    for branch in _branches(node):
+    for branch in branches_of(node):
         for inner, outer in zip(branch.outputs, node.outputs):
             yield Edge(inner, outer, Flow.DIFFERENTIABLE, node)
     for outer in node.outputs:
@@ -58,7 +58,7 @@ def wire_if(engine: Differentiator, node: ir.Node, incoming: Grads) -> Contribut
             [branch.outputs[index] for index in seeds],
             [value for value in captures(branch) if value in engine.activity],
         )
-        for branch in _branches(node)
+        for branch in branches_of(node)
     ]
     results = list(dict.fromkeys(value for backward in backwards for value in backward.results))
     if not results:
@@ -66,10 +66,8 @@ def wire_if(engine: Differentiator, node: ir.Node, incoming: Grads) -> Contribut
 
     def branch_of(backward: Backward) -> Branch:
         def build() -> list[Tensor]:
-            outside = {inner: index for index, inner in enumerate(backward.forward.outputs)}
-            residuals = [output_at(node, outside[v]) if v in outside else v for v in backward.residuals]
-            grads = dict(zip(backward.results, inline(backward.graph, [*seeds.values(), *map(Tensor, residuals)])))
-            return [grads[value] if value in grads else cotangents.zeros(Tensor(value)) for value in results]
+            grads = dict(zip(backward.results, inline(backward.graph, [*seeds.values(), *residuals(node, backward)])))
+            return [cotangents.or_zeros(grads, value) for value in results]
 
         return build
 
@@ -78,7 +76,13 @@ def wire_if(engine: Differentiator, node: ir.Node, incoming: Grads) -> Contribut
     return zip(results, if_else(condition, branch_of(backwards[0]), branch_of(backwards[1]), facts))
 
 
-def _branches(node: ir.Node) -> list[ir.Graph]:
+def residuals(node: ir.Node, backward: Backward) -> list[Tensor]:
+    """What a branch's backward graph reads, as it is seen from outside the If."""
+    outside = {inner: index for index, inner in enumerate(backward.forward.outputs)}
+    return [Tensor(output_at(node, outside[v]) if v in outside else v) for v in backward.residuals]
+
+
+def branches_of(node: ir.Node) -> list[ir.Graph]:
     return [node.attributes[name].as_graph() for name in ("then_branch", "else_branch")]
 
 

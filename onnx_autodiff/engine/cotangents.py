@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
 from onnx_autodiff.emit.arrays import zeros_like
 from onnx_autodiff.emit.control import map_sequences
 from onnx_autodiff.emit.packing import content_or_nothing
@@ -32,6 +36,10 @@ def zeros(primal: Tensor) -> Tensor:
     if primal.facts.kind is Kind.SEQUENCE:
         return map_sequences(zeros_like, primal)
     return content_or_nothing(primal, zeros)
+
+
+def or_zeros(known: Mapping[ir.Value, Tensor], primal: ir.Value) -> Tensor:
+    return known[primal] if primal in known else zeros(Tensor(primal))
 
 
 def add(a: Tensor, b: Tensor) -> Tensor:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -12,7 +13,7 @@ from onnx_autodiff.engine.backward import Backward, create_backward
 from onnx_autodiff.engine.diagnosis import refused
 from onnx_autodiff.engine.host import Host
 from onnx_autodiff.engine.stitch import CannotSave, default_choice, stitch
-from onnx_autodiff.engine.sweep import Contributions, Sweep
+from onnx_autodiff.engine.sweep import Contributions, Pass, Sweep
 from onnx_autodiff.errors import NotDifferentiableError
 from onnx_autodiff.graph.scopes import operator_name
 from onnx_autodiff.rules.registry import Grads
@@ -34,17 +35,23 @@ class Choices:
 
 
 class Differentiator:
-    def __init__(self, activity: Activity, strategy: Strategy) -> None:
+    def __init__(self, activity: Activity, strategy: Strategy, stage: str = "grad") -> None:
         self.model, self.activity, self.strategy = activity.model, activity, strategy
-        self.sweep = Sweep(activity, self._wire)
+        self.sweep = Sweep(activity, self._wire, stage)
         self.choices: dict[ir.Graph, Choices] = {}
         self.backward_functions: dict[Hashable, tuple[Backward, ir.Function]] = {}
 
     def stitched_backward(
-        self, host: Host, provided: Sequence[ir.Value], wanted: Sequence[ir.Value], or_zeros: Collection[ir.Value] = ()
+        self,
+        host: Host,
+        provided: Sequence[ir.Value],
+        wanted: Sequence[ir.Value],
+        or_zeros: Collection[ir.Value] = (),
+        sweep: Pass | None = None,
     ) -> Backward:
+        """With a forward `sweep`, the result is the graph of the tangents, which is stitched in the same way."""
         backward = create_backward(
-            self.sweep, host.graph, provided, wanted, is_costly=host.is_costly, or_zeros=or_zeros
+            sweep or self.sweep, host.graph, provided, wanted, is_costly=host.is_costly, or_zeros=or_zeros
         )
         result = stitch(backward, self.strategy, host, default_choice(backward, self.strategy, host))
         choices = self.choices.setdefault(host.graph, Choices(result.backward))
@@ -54,8 +61,14 @@ class Differentiator:
 
     def _wire(self, node: ir.Node, incoming: Grads) -> Contributions:
         wiring = WIRINGS[CALL if node.op_identifier() in self.model.functions else operator_name(node)]
-        try:
+        with self.saving_for(node):
             return list(wiring(self, node, incoming))
+
+    @contextlib.contextmanager
+    def saving_for(self, node: ir.Node) -> Iterator[None]:
+        """Blame `node` for a value inside it that cannot be saved."""
+        try:
+            yield
         except CannotSave as error:
             remedy = f"Use --stitch {Strategy.SAFE_ADD_FWD_OUTPUTS}, which recomputes what it cannot save"
             raise NotDifferentiableError([refused(node, self.model, str(error), remedy)]) from error

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx_autodiff.graph.schemas import attribute_types, schema_of
 from onnx_autodiff.graph.scopes import operator_name, reads, walk
 from onnx_autodiff.prepare.expand.registry import EXPANSIONS, refusal
+from onnx_autodiff.rules.linear import is_linear_primitive
 from onnx_autodiff.rules.registry import NO_GRADIENT, RULES, Flow, rule_of
 from onnx_autodiff.shapes.facts import facts_of
 
@@ -109,6 +110,8 @@ def _through_operator(node: ir.Node, model: ir.Model) -> Iterator[Edge]:
                 flow = Flow.STRUCTURAL
             elif rule is None and operator in NO_GRADIENT and not is_expandable(node, model):
                 flow = NO_GRADIENT[operator].flow
+            elif is_linear_primitive(operator):
+                flow = Flow.DIFFERENTIABLE if takes_float else Flow.STRUCTURAL
             elif not takes_float:
                 flow = Flow.DIFFERENTIABLE
             elif rule is None and is_expandable(node, model):

@@ -97,6 +97,7 @@ class Interface:
         *,
         facts: Facts | None = None,
         rank_hint: ir.Shape | None = None,
+        by: tuple[str, ...] = (),
     ) -> ir.Value:
         builder = current_builder()
         node = builder.new_node("Identity", [tensor.value], {}, outputs=[facts or tensor.facts])
@@ -105,7 +106,7 @@ class Interface:
         output.name = self._names.claim(name)
         declare(output, with_names=True, rank_hint=rank_hint)
         self._graph.outputs.append(output)
-        self.outputs.append(Port(output.name, role, of or name))
+        self.outputs.append(Port(output.name, role, of or name, by))
         return output
 
     def add_derivative(

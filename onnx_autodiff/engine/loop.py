@@ -38,7 +38,7 @@ class Carry:
 def link_loop(node: ir.Node) -> Iterator[Edge]:
     """The edge from a carry's next value back to its first makes activity a fixed point."""
     body = node.attributes["body"].as_graph()
-    for carry in _carries(node, body):
+    for carry in carries_of(node, body):
         for source in (carry.initial, carry.after):
             yield from (Edge(source, target, Flow.DIFFERENTIABLE, node) for target in (carry.before, carry.final))
     for row, rows in list(zip(body.outputs[1:], node.outputs))[len(body.inputs) - 2 :]:
@@ -49,7 +49,7 @@ def link_loop(node: ir.Node) -> Iterator[Edge]:
 
 def wire_loop(engine: Differentiator, node: ir.Node, incoming: Grads) -> Contributions:
     host, activity = LoopHost(engine.model, node), engine.activity
-    body, carries = host.graph, _carries(node, host.graph)
+    body, carries = host.graph, carries_of(node, host.graph)
     active = [c for c in carries if any(value in activity for value in (c.before, c.after, c.final))]
     seeded_rows = [(row, g) for row, g in list(zip(body.outputs[1:], incoming))[len(carries) :] if g is not None]
     captured = [value for value in captures(body) if value in activity]
@@ -61,8 +61,8 @@ def wire_loop(engine: Differentiator, node: ir.Node, incoming: Grads) -> Contrib
     )
     # A carry's next value is its first value of the trip after, so one tape serves both.
     relayed = [c for c in carries if c.after in backward.residuals and _is_relayed(c, host)]
-    readers = _readers(engine, host, backward, relayed)
-    trips = _trip_count(host)
+    readers = readers_for(engine, host, backward, relayed)
+    trips = trip_count(host)
     sums = [
         Accumulator(Tensor(v), host, defers_products=engine.strategy.saves) for v in backward.results[len(active) :]
     ]
@@ -96,7 +96,7 @@ def wire_loop(engine: Differentiator, node: ir.Node, incoming: Grads) -> Contrib
     ]
 
 
-def _carries(node: ir.Node, body: ir.Graph) -> list[Carry]:
+def carries_of(node: ir.Node, body: ir.Graph) -> list[Carry]:
     return [Carry(node, body, index) for index in range(len(body.inputs) - 2)]
 
 
@@ -105,7 +105,7 @@ def _is_relayed(carry: Carry, host: LoopHost) -> bool:
     return not is_stacked and not host.is_input(carry.after) and facts_of(carry.before).kind is Kind.TENSOR
 
 
-def _readers(
+def readers_for(
     engine: Differentiator, host: LoopHost, backward: Backward, relayed: list[Carry]
 ) -> dict[ir.Value, Reader]:
     """How the backward body gets each value of the forward body that it reads."""
@@ -126,7 +126,7 @@ def _readers(
     return readers | {value: host.reader(value) for value in taped}
 
 
-def _trip_count(host: LoopHost) -> Tensor:
+def trip_count(host: LoopHost) -> Tensor:
     limit = host.node.inputs[0]
     if limit is not None and makes_every_trip(host.node):
         return op.Max(scalar(Tensor(limit)), 0)

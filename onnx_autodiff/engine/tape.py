@@ -15,9 +15,10 @@ from onnx_autodiff.engine.host import Host, append_output, output_at
 from onnx_autodiff.graph.edit import graph_of, rewire
 from onnx_autodiff.graph.randomness import is_random
 from onnx_autodiff.graph.scopes import name_of, operator_name, reads
-from onnx_autodiff.shapes.control import outer_unknowns, stacked
-from onnx_autodiff.shapes.dims import fresh
+from onnx_autodiff.shapes.control import makes_every_trip, outer_unknowns, stacked
+from onnx_autodiff.shapes.dims import Dim, fresh
 from onnx_autodiff.shapes.facts import Facts, Kind, facts_of, is_fixed
+from onnx_autodiff.shapes.layout import as_shape
 
 Reader = Callable[[Tensor], Tensor]
 
@@ -79,7 +80,13 @@ class LoopHost(Host):
         if value in rows:
             return Tensor(output_at(self.node, self.carry_count + rows.index(value)))
         add_output(self.graph, value, self.model)
-        return Tensor(append_output(self.node, value, stacked(facts_of(value), fresh())))
+        return Tensor(append_output(self.node, value, stacked(facts_of(value), self._trips())))
+
+    def _trips(self) -> Dim:
+        """An If around the Loop needs a stand-in for each stack, of the same shape where that is known."""
+        limit = self.node.inputs[0]
+        (trips,) = (as_shape(facts_of(limit)) if limit and makes_every_trip(self.node) else None) or (fresh(),)
+        return trips
 
     def _record(self, value: ir.Value) -> Reader:
         facts = facts_of(value)

@@ -29,6 +29,11 @@ class Role(StrEnum):
     CONSTANT = "constant"
     NEXT = "next state"
     STEP_APPLIED = "step applied"
+    TANGENT_SEED = "tangent seed"
+    TANGENT = "tangent"
+    HVP = "hvp"
+    JACOBIAN = "jacobian"
+    HESSIAN = "hessian"
 
 
 STATE_ROLES = (Role.WEIGHT, Role.STATISTIC, Role.OPTIMIZER, Role.CONSTANT)
@@ -41,6 +46,7 @@ class Port:
     name: str
     role: Role
     value: str
+    by: tuple[str, ...] = ()  # What a Jacobian or a Hessian differentiates `value` by
 
 
 @dataclass(frozen=True)
@@ -108,7 +114,11 @@ def step_of(model: ir.Model) -> Step | None:
 
 
 def _write(model: ir.Model, transforms: list[Transform]) -> None:
-    model.metadata_props[KEY] = json.dumps({"format": FORMAT, "transforms": list(map(asdict, transforms))})
+    def without_empty_by(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {name: content for name, content in fields if name != "by" or content}
+
+    entries = [asdict(transform, dict_factory=without_empty_by) for transform in transforms]
+    model.metadata_props[KEY] = json.dumps({"format": FORMAT, "transforms": entries})
 
 
 def _transform(entry: dict[str, Any]) -> Transform:
@@ -116,5 +126,7 @@ def _transform(entry: dict[str, Any]) -> Transform:
     return Transform(entry["name"], entry["options"], _ports(entry["inputs"]), _ports(entry["outputs"]), step)
 
 
-def _ports(entries: list[dict[str, str]]) -> tuple[Port, ...]:
-    return tuple(Port(entry["name"], Role(entry["role"]), entry["value"]) for entry in entries)
+def _ports(entries: list[dict[str, Any]]) -> tuple[Port, ...]:
+    return tuple(
+        Port(entry["name"], Role(entry["role"]), entry["value"], tuple(entry.get("by", ()))) for entry in entries
+    )

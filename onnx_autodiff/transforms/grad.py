@@ -14,18 +14,23 @@ from onnx_autodiff import targets
 from onnx_autodiff.emit.builder import Builder, current_builder
 from onnx_autodiff.emit.tensor import Tensor, constant
 from onnx_autodiff.engine import cotangents
+from onnx_autodiff.engine.activity import expand_active
 from onnx_autodiff.engine.call import complete_calls
 from onnx_autodiff.engine.differentiator import Differentiator
-from onnx_autodiff.errors import AutodiffWarning, NotDifferentiableError
+from onnx_autodiff.errors import AutodiffWarning, NotDifferentiableError, UsageError
 from onnx_autodiff.graph import manifest
 from onnx_autodiff.graph.load import ModelLike, PathLike
 from onnx_autodiff.graph.manifest import Role
 from onnx_autodiff.graph.proto import to_proto
 from onnx_autodiff.graph.scopes import name_of
+from onnx_autodiff.prepare.calls import inline_calls
+from onnx_autodiff.rules.registry import rule_of
 from onnx_autodiff.shapes.facts import Kind, facts_of
 from onnx_autodiff.strategy import Strategy
 from onnx_autodiff.training.step import LossScale
 from onnx_autodiff.transforms.options import GradOptions
+from onnx_autodiff.transforms.per_example import separate_examples
+from onnx_autodiff.transforms.per_sample import add_per_sample_gradients
 from onnx_autodiff.transforms.plan import Plan, make_plan
 from onnx_autodiff.transforms.split import split_step
 from onnx_autodiff.transforms.summary import Summary, summarise
@@ -65,6 +70,7 @@ def grad(model: ModelLike, *, split: bool = False, **options: object) -> object:
         input_shape: Shapes for inputs, as "x:2,3".
         loss: Terms of a loss, as "[OUTPUT=]KIND[*WEIGHT]". The model then takes targets instead of seeds.
         optimizer: Such as "adamw". The model is then a whole training step. docs/training.md has its other options.
+        per_sample: Give each example's gradient, along a leading axis. Refused unless the examples are independent.
         split: Return a step as two models: the gradient, and the update.
 
     Raises:
@@ -87,15 +93,14 @@ def build_gradient(source: ModelLike, options: GradOptions) -> tuple[ir.Model, S
 def carry_out(plan: Plan, options: GradOptions) -> tuple[ir.Model, Summary]:
     if plan.blockers:
         raise NotDifferentiableError(plan.blockers)
-    model, interface, summary, record = plan.model, plan.interface, summarise(plan), _record(plan, options)
+    model, interface, summary, record = plan.model, plan.interface, summarise(plan), record_of(plan, options)
     optimizer = Optimizer(plan, options) if options.optimizer else None
-    if options.weights == "inputs":
-        interface.feed_stored(plan.wrt, Role.WEIGHT)
-    for value in plan.exposed:
-        interface.expose(value)
+    add_ports(plan, options)
+    if options.per_sample:
+        return _per_sample(plan, options, summary, record)
     engine = Differentiator(plan.activity, Strategy(options.stitch))
     with Builder(model, model.graph).active() as builder:
-        totals = engine.sweep(model.graph, list(_seeds(plan, options, optimizer.scale if optimizer else None)))
+        totals = engine.sweep(model.graph, list(seeds_of(plan, options, optimizer.scale if optimizer else None)))
         gradients, sinks = {}, {}
         for value in plan.wrt:
             builder.work_for(name_of(value), "grad")
@@ -103,7 +108,7 @@ def carry_out(plan: Plan, options: GradOptions) -> tuple[ir.Model, Summary]:
                 summary.warnings.append(
                     f"the gradient of '{value.name}' is zero: the operators that read it ignore it."
                 )
-            gradients[value] = totals[value] if value in totals else cotangents.zeros(Tensor(value))
+            gradients[value] = cotangents.or_zeros(totals, value)
             if optimizer is None:
                 sinks[interface.add_derivative(gradients[value], value)] = value
         if optimizer is not None:
@@ -116,7 +121,34 @@ def carry_out(plan: Plan, options: GradOptions) -> tuple[ir.Model, Summary]:
     return model, summary.with_interface(model)
 
 
-def _record(plan: Plan, options: GradOptions) -> dict[str, object]:
+def _per_sample(
+    plan: Plan, options: GradOptions, summary: Summary, record: dict[str, object]
+) -> tuple[ir.Model, Summary]:
+    if options.optimizer or options.checkpoint:
+        other = "--optimizer" if options.optimizer else "--checkpoint"
+        raise UsageError(f"--per-sample does not go with {other}. Leave out one or the other.")
+    model, interface = plan.model, plan.interface
+    inline_calls(model, keeps=rule_of)
+    batch = separate_examples(plan, "--per-sample", takes_losses=True)
+    engine = Differentiator(expand_active(model, model.graph, plan.wrt, batch.results), Strategy(options.stitch))
+    with Builder(model, model.graph).active():
+        add_per_sample_gradients(engine.sweep, batch, list(seeds_of(plan, options)), plan.wrt, interface)
+    record |= {"examples": batch.record(plan)}
+    summary = summary.with_subgraphs(engine)
+    targets.finish(model, {}, options.target)
+    manifest.append(model, manifest.Transform("grad", record, tuple(interface.inputs), tuple(interface.outputs)))
+    return model, summary.with_interface(model)
+
+
+def add_ports(plan: Plan, options: GradOptions) -> None:
+    """Those that `--weights inputs` and `--expose` ask for."""
+    if options.weights == "inputs":
+        plan.interface.feed_stored(plan.wrt, Role.WEIGHT)
+    for value in plan.exposed:
+        plan.interface.expose(value)
+
+
+def record_of(plan: Plan, options: GradOptions) -> dict[str, object]:
     """The options, with each selector resolved to the names that it matched."""
     resolved = {
         "wrt": plan.wrt,
@@ -135,7 +167,7 @@ def _record(plan: Plan, options: GradOptions) -> dict[str, object]:
     }
 
 
-def _seeds(plan: Plan, options: GradOptions, scale: LossScale | None) -> Iterator[tuple[ir.Value, Tensor]]:
+def seeds_of(plan: Plan, options: GradOptions, scale: LossScale | None = None) -> Iterator[tuple[ir.Value, Tensor]]:
     for y in plan.of:
         current_builder().work_for(name_of(y), "grad")
         facts = facts_of(y)

@@ -1,0 +1,119 @@
+"""Where a value keeps its examples, and the table of how each operator moves them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import onnx_ir as ir
+
+from onnx_autodiff.graph.attributes import Attributes
+from onnx_autodiff.shapes.dims import Dim
+from onnx_autodiff.shapes.facts import Shape, facts_of
+
+EVERY = range(2**31)
+ACROSS = "it works along the axis of the examples"
+
+
+@dataclass(frozen=True)
+class Along:
+    """Seen as `[outer, examples, inner]`, this axis gives each element its example, and the element needs no other."""
+
+    axis: int
+    outer: Dim = 1
+
+    def at(self, axis: int) -> Along:
+        return replace(self, axis=axis)
+
+
+@dataclass(frozen=True)
+class Mixed:
+    """From `node` on, an element may depend on several examples."""
+
+    node: ir.Node
+    reason: str
+
+
+Layout = Along | Mixed | None  # None for a value that reads no example, and so is shared by all.
+
+
+class Mixes(Exception):
+    """Raised by a rule, with the reason."""
+
+
+class Site(Attributes):
+    """A node that reads examples and nothing mixed, as a rule sees it."""
+
+    def __init__(self, node: ir.Node, model: ir.Model, batch: Dim, layouts: Mapping[ir.Value, Layout]) -> None:
+        super().__init__(node, model.opset_imports)
+        self.model, self.batch = model, batch
+        found = ((index, layouts.get(value)) for index, value in enumerate(node.inputs) if value is not None)
+        self.held = {index: layout for index, layout in found if isinstance(layout, Along)}
+
+    def value(self, index: int) -> ir.Value:
+        value = self.node.inputs[index]
+        assert value is not None
+        return value
+
+    def shape(self, index: int) -> Shape:
+        return known_shape(self.value(index))
+
+    @property
+    def result(self) -> Shape:
+        return known_shape(self.node.outputs[0])
+
+    def is_given(self, index: int) -> bool:
+        return index < len(self.node.inputs) and self.node.inputs[index] is not None
+
+    def numbers(self, index: int) -> list[int]:
+        """Those of a setting, or none if it is left out."""
+        numbers = facts_of(self.value(index)).numbers if self.is_given(index) else []
+        if numbers is None:
+            raise Mixes(f"'{self.value(index).name}' is known only at run time")
+        return numbers
+
+    def beside(self, axes: Iterable[int]) -> Along:
+        """The layout that the inputs agree on, for an operator that works along these axes of them."""
+        layout = agreed(self.held.values())
+        rank = len(self.shape(next(iter(self.held))))
+        if layout.axis in [axis % rank for axis in axes]:
+            raise Mixes(ACROSS)
+        return layout
+
+    def from_the_right(self, index: int) -> Along:
+        """Where broadcasting puts the examples of an input."""
+        return self.held[index].at(self.held[index].axis + len(self.result) - len(self.shape(index)))
+
+
+Rule = Callable[[Site], Along]
+_Rule = TypeVar("_Rule", bound=Rule)
+
+RULES: dict[str, tuple[Rule, Container[int]]] = {}
+
+
+def keeps_examples(*operators: str, data: Container[int] = (0,)) -> Callable[[_Rule], _Rule]:
+    """Register the layout of all outputs of these operators. Only the inputs in `data` may hold examples."""
+
+    def register(rule: _Rule) -> _Rule:
+        RULES.update(dict.fromkeys(operators, (rule, data)))
+        return rule
+
+    return register
+
+
+def agreed(layouts: Iterable[Along]) -> Along:
+    first, *others = layouts
+    if any(other != first for other in others):
+        raise Mixes("its inputs have their examples along different axes, so it pairs each with all the others")
+    return first
+
+
+def known_shape(value: ir.Value) -> Shape:
+    if (shape := facts_of(value).shape) is None:
+        raise Mixes(f"the rank of '{value.name}' is unknown")
+    return shape
+
+
+def without(layout: Along, dropped: Sequence[int]) -> Along:
+    return layout.at(layout.axis - sum(axis < layout.axis for axis in dropped))

@@ -1,0 +1,57 @@
+"""The operators whose tangent needs no formula of its own. For any other, forward mode transposes the gradient rule."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+from onnx_autodiff.graph.schemas import PRIVATE_DOMAIN
+
+_ALL = range(2**31)
+
+# Each element of the result depends on one element of each input, after broadcasting.
+ELEMENTWISE = frozenset(
+    [
+        *("Identity", "Neg", "Add", "Sum", "Mean", "Sub", "Mul", "Div", "Mod", "Reciprocal", "Abs", "Sqrt", "Pow"),
+        *("Exp", "Log", "Erf", "Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"),
+        *("Where", "Max", "Min", "Clip", "Relu", "LeakyRelu", "PRelu", "ThresholdedRelu", "Shrink", "Elu", "Selu"),
+        *("Celu", "Sigmoid", "Tanh", "Softplus", "Softsign", "HardSigmoid", "HardSwish", "Swish", "Mish", "Gelu"),
+    ]
+)
+
+# Their Jacobians are symmetric, so the gradient rule is the tangent rule too.
+SYMMETRIC = ELEMENTWISE | {"Softmax"}
+
+# Linear in these inputs together: the tangent is the operator itself, on their tangents.
+LINEAR: dict[str, Container[int]] = {
+    **dict.fromkeys(("Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand"), (0,)),
+    **dict.fromkeys(("Tile", "Slice", "Split", "Gather", "GatherElements", "GatherND", "Compress", "Trilu"), (0,)),
+    **dict.fromkeys(("DepthToSpace", "SpaceToDepth", "CenterCropPad", "ReverseSequence", "CumSum", "Col2Im"), (0,)),
+    **dict.fromkeys(("ReduceSum", "ReduceMean", "AveragePool", "GlobalAveragePool", "DFT"), (0,)),
+    **dict.fromkeys(("SequenceAt", "SequenceErase", "SplitToSequence", "ConcatFromSequence"), (0,)),
+    **dict.fromkeys((f"{PRIVATE_DOMAIN}.{name}" for name in ("SumTo", "ScatterAdd", "Unslice", "Unpool")), (0,)),
+    **dict.fromkeys(("Concat", "SequenceConstruct"), _ALL),
+    "SequenceInsert": (0, 1),
+    "Pad": (0, 2),
+    "Where": (1, 2),
+}
+
+
+@dataclass(frozen=True)
+class Product:
+    """Linear in each of the factors. The bias is added to the result."""
+
+    factors: Container[int]
+    bias: int | None = None
+
+
+PRODUCTS = {
+    **dict.fromkeys(("MatMul", "Einsum"), Product(_ALL)),
+    **dict.fromkeys(("Gemm", "Conv", "ConvTranspose"), Product((0, 1), bias=2)),
+    **{f"{PRIVATE_DOMAIN}.{name}": Product((0, 1)) for name in ("Contract", "ConvInputGrad", "ConvWeightGrad")},
+}
+
+
+def is_linear_primitive(operator: str) -> bool:
+    """Such a primitive needs no rule: only forward mode meets it, since a written model holds none."""
+    return operator.startswith(PRIVATE_DOMAIN) and (operator in LINEAR or operator in PRODUCTS)
