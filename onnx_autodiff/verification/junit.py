@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -26,7 +27,10 @@ def write_junit(report: Report, path: Path) -> None:
     ElementTree.SubElement(suite, "system-out").text = "\n".join(map(_printable, notes))
     ElementTree.indent(root)
     try:
-        path.write_bytes(ElementTree.tostring(root, "utf-8", xml_declaration=True))
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".onnx-autodiff-") as scratch:
+            draft = Path(scratch) / path.name
+            draft.write_bytes(ElementTree.tostring(root, "utf-8", xml_declaration=True))
+            draft.replace(path)
     except OSError as error:
         raise FileError(f"cannot write {path}: {error.strerror}. Choose another place with --junit.") from error
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
@@ -76,7 +77,8 @@ def verify(
     for_popart = target == "popart" or is_for_popart(candidate)
     check_device(device, for_popart)
     if junit is not None:
-        check_destination(Path(junit), source_files(source) | source_files(candidate))
+        given = [Path(data)] if isinstance(data, str | os.PathLike) else []
+        check_destination(Path(junit), [*source_files(source), *source_files(candidate), *given])
 
     with tempfile.TemporaryDirectory(prefix="onnx-autodiff-") as scratch:
         bench = Bench(Path(scratch), runtime, seed, for_popart, tell)

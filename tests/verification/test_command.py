@@ -54,6 +54,7 @@ def test_exit_codes(folder, capsys, arguments, code, headline):
         ("m.onnx --provider Abacus", "has no Abacus"),
         ("m.onnx --custom-ops missing.so", "cannot load missing.so"),
         ("m.onnx --junit m.onnx", "would overwrite"),
+        ("m.onnx --data hard.onnx --junit hard.onnx", "would overwrite"),
         ("m.onnx missing.onnx", "cannot read missing.onnx"),
     ],
 )
