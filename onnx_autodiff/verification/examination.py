@@ -116,6 +116,9 @@ class Examination:
         where = places(model) if skipped else {}
         return [where[graph] for graph in skipped]
 
+    def new_trial(self, feeds: Feeds) -> Trial:
+        return Trial(self.contract, self._interpreter, feeds, self._rng)
+
     def judge(self, trial: Trial, claims: list[Claim]) -> Judge:
         return Judge(trial.objective(), claims, self.tolerance, self._rng)
 
@@ -126,7 +129,7 @@ class Examination:
             {name_of(v): shape_of(datum) for v, datum in feeds.items() if v not in contract.weights}
         )
         source = {setting: self._source.run(by_name(feeds), setting) for setting in (PLAIN, TUNED)}
-        trial = Trial(contract, self._interpreter, feeds, self._rng)
+        trial = self.new_trial(feeds)
         self._graphs_run |= trial.record.graphs_run
         self._progress(f"{label}: running the derived model")
         budget = self._interpreter.budget.for_derived()

@@ -22,6 +22,7 @@ from onnx_autodiff.transforms.grad import grad
 from onnx_autodiff.verification.anchors import Anchors
 from onnx_autodiff.verification.contract import Contract, contract_of, read_contract
 from onnx_autodiff.verification.data import DataLike, read_data
+from onnx_autodiff.verification.derivatives import examine_derivative, is_derivative
 from onnx_autodiff.verification.draws import pin_draws
 from onnx_autodiff.verification.examination import Examination, Progress
 from onnx_autodiff.verification.files import Bench, check_state, check_validity
@@ -110,6 +111,8 @@ def _examine(
         check_record(derived, transform)
     if transform is not None and transform.options.get("split") == "update":
         return Report((check_update(derived, files[1], rng),), (), UPDATE_RTOL, {}, (), (), ())
+    if transform is not None and is_derivative(transform):
+        return _report(*examine_derivative(source, derived, files, bench, data, overrides), [], strict)
     training = Training(source, derived, rng) if transform is not None and is_for_training(transform) else None
     if training is None:
         contract, forward, gradient, examined = read_contract(source, derived), source, derived, files
