@@ -23,6 +23,8 @@ from .render import print_error, print_error_json
 
 BAD_USAGE, BUG, INTERRUPTED = 2, 70, 130
 
+_RUNNING_MODELS = {"verify", "--verify", "fit"}
+
 _debug = click.option("--debug", is_flag=True, expose_value=False, help="Show a traceback on failure.")
 
 
@@ -35,7 +37,8 @@ def command() -> None:
 
 def main() -> NoReturn:
     # A graph is millions of small objects that stay alive, and searching them for garbage would take half the time.
-    gc.set_threshold(100_000, 50, 1000)
+    if _RUNNING_MODELS.isdisjoint(sys.argv):
+        gc.disable()
     exit_code = run(sys.argv[1:])
     gc.freeze()
     sys.exit(exit_code)

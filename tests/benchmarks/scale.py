@@ -44,22 +44,24 @@ def download_minilm(path):
     Path(path).symlink_to(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
 
 
-def best_grad(runs, write, *arguments):
+def best_run(runs, write, *arguments, command="grad"):
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder) / "model.onnx"
         call_in_process(write, model, *arguments)
-        return min((cost_of_command("grad", model) for _ in range(runs)), key=lambda cost: cost.seconds)
+        return min((cost_of_command(command, model) for _ in range(runs)), key=lambda cost: cost.seconds)
 
 
 def main():
     usage = min((cost_of_command("--help") for _ in range(5)), key=lambda cost: cost.seconds)
-    minilm = best_grad(3, download_minilm)
-    short = best_grad(3, write_layers, 10_000 // LAYER_NODES, 8)
-    long = best_grad(1, write_layers, 100_000 // LAYER_NODES, 8)
-    large = best_grad(1, write_layers, 36, 4096, "external")
+    minilm = best_run(3, download_minilm)
+    verified = best_run(1, download_minilm, command="verify")
+    short = best_run(3, write_layers, 10_000 // LAYER_NODES, 8)
+    long = best_run(1, write_layers, 100_000 // LAYER_NODES, 8)
+    large = best_run(1, write_layers, 36, 4096, "external")
     results = [
         ("`--help`", usage, "0.3 s", usage.seconds < 0.3),
         ("`grad`, MiniLM", minilm, "5 s", minilm.seconds < 5),
+        ("`verify`, MiniLM", verified, "60 s", verified.seconds < 60),
         ("`grad`, 10,000 nodes", short, "5 s", short.seconds < 5),
         (
             "`grad`, 100,000 nodes",
