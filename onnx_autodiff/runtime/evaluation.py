@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from onnx_autodiff.errors import AutodiffWarning
-from onnx_autodiff.graph.scopes import is_used
+from onnx_autodiff.graph.scopes import is_used, name_of
 from onnx_autodiff.passes.dce import erase_dead_code
 from onnx_autodiff.runtime.layout import Batch
 from onnx_autodiff.runtime.ranks import Ranks
@@ -26,8 +26,11 @@ class Evaluator:
         graph.outputs[:] = [value for value in graph.outputs if value.name == signature.loss]
         erase_dead_code(step)
         graph.inputs[:] = [value for value in graph.inputs if is_used(value) or value.is_initializer()]
-        if any(value.name == signature.seed for value in graph.inputs):
-            warnings.warn("validation still draws dropout masks in this model.", AutodiffWarning, stacklevel=3)
+        read = set(map(name_of, graph.inputs))
+        if signature.seed in read or not signature.step.statistics.keys() <= read:
+            kept = "the masks of Dropout" if signature.seed in read else "each batch's own statistics"
+            message = f"validation keeps {kept} in this model, so the exported model's loss may differ."
+            warnings.warn(message, AutodiffWarning, stacklevel=3)
         self._stepper, self._session = stepper, Session(step, stepper.device)
 
     def loss(self, batches: Iterable[Batch], ranks: Ranks) -> float:

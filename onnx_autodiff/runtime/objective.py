@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from onnx_autodiff.errors import UsageError
+from onnx_autodiff.engine.diagnosis import some
+from onnx_autodiff.errors import AutodiffWarning, UsageError
 from onnx_autodiff.graph import manifest
 from onnx_autodiff.graph.manifest import Role
 from onnx_autodiff.graph.tensors import Array
 from onnx_autodiff.runtime.layout import Batch
-from onnx_autodiff.training.losses import TAKING_LABELS
+from onnx_autodiff.training.losses import FORMULAS, TAKING_LABELS
 from onnx_autodiff.training.options import REDUCTIONS
 
 
@@ -25,15 +28,19 @@ class Labels:
 
 
 class Objective:
-    """A mean over labels divides by those that count, and any other mean by the examples."""
+    """A mean over labels divides by those that count, and any other mean by the examples.
 
-    def __init__(self, record: manifest.Transform, inputs: Mapping[str, np.dtype]) -> None:
+    A term that the model or a loss model computes is opaque: it may divide by anything.
+    """
+
+    def __init__(self, record: manifest.Transform, inputs: Mapping[str, np.dtype[Any]]) -> None:
         options = record.options
         self._ignored, self._axis, self._reduction = (options[k] for k in ("ignore_index", "class_axis", "reduction"))
         self._classes: dict[str, int] = {}
         self._probabilities: list[str] = []
         self._other_reductions: set[str] = set()
         self._shifts: set[tuple[str, bool]] = set()
+        self._opaque: list[str] = []
         self.labels: dict[str, Labels] = {}
         targets = [port for port in record.inputs if port.role is Role.TARGET]
         for term in options["loss"]:
@@ -45,6 +52,8 @@ class Objective:
                 self._shifts.add((own[0], kind == "causal-lm"))
             else:
                 self._other_reductions.add(kind if kind in REDUCTIONS else self._reduction)
+            if kind not in FORMULAS:
+                self._opaque.append(output)
             if kind == "bce":
                 self._probabilities.append(own[0])
 
@@ -86,6 +95,10 @@ class Objective:
                 "the terms of this loss divide by different counts, so ranks cannot share a batch. "
                 "Make them all means or all sums, or train in one process."
             )
+        if self._opaque:
+            (reduction,) = self._other_reductions
+            condition = f"the loss on {some(self._opaque)} is a {reduction} over examples"
+            warnings.warn(f"the ranks agree with one process only if {condition}.", AutodiffWarning, stacklevel=2)
 
     def parts(self, share: Batch, own: list[int], whole: list[int]) -> list[tuple[float, Batch]]:
         """Batches whose losses, times these factors, add up to this share's part of the whole batch's loss.

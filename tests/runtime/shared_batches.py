@@ -32,6 +32,7 @@ def cases():
         "ignored labels": (classifier(), sparse, {}),
         "no labels on one rank": (classifier(), [{"x": x[:4], "target": [-100, -100, 0, 1]}], {}),
         "an iterable": (classifier(), in_batches(sparse, 5), {}),
+        "adapters": (classifier(), labelled(21), {"lora": ["w1"], "lora_rank": 2, "lora_alpha": 2}),
         "mse": (classifier(), {"x": x, "target": random(21, 3)}, {"loss": ["mse"]}),
         "causal-lm": (TOKENS, {"x": tokens, "target": masked(tokens)}, {"loss": ["causal-lm"]}),
         "labels and mse": (TWO_HEADS, two | {"z_target": random(21, 3)}, {"loss": ["y=cross-entropy", "z=mse*0.3"]}),

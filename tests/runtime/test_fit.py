@@ -143,17 +143,10 @@ def test_frozen_weights_in_an_external_file(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*not finite")  # While the loss scale of float16 settles
-@pytest.mark.parametrize(
-    ("element", "dtype", "options", "rel"),
-    [
-        ("float", np.float32, {}, 1e-5),
-        ("float", np.float32, {"target": "popart", "dim": ["N=5"]}, 1e-5),
-        ("float16", np.float16, {}, 5e-3),
-    ],
-)
-def test_validation_is_the_exported_models_loss_and_changes_nothing(element, dtype, options, rel, tmp_path):
+@pytest.mark.parametrize(("element", "dtype", "rel"), [("float", np.float32, 1e-5), ("float16", np.float16, 5e-3)])
+def test_validation_is_the_exported_models_loss_and_changes_nothing(element, dtype, rel, tmp_path):
     source, held_out = with_modes(element, dtype), labelled(20, seed=1)
-    step, x = write_step(tmp_path / "step.onnx", source, **options), held_out["x"].astype(dtype)
+    step, x = write_step(tmp_path / "step.onnx", source), held_out["x"].astype(dtype)
     held_out["target"][:4] = -100
     settings = {"epochs": 2, "batch_size": 5, "learning_rate": 0.05}
     fitted = ad.fit(step, labelled(50), validation=held_out, **settings)
@@ -161,6 +154,21 @@ def test_validation_is_the_exported_models_loss_and_changes_nothing(element, dty
     expected = cross_entropy(run(ad.export(source, fitted.state), x=x)["y"], held_out["target"])
     assert fitted.epochs[-1].validation_loss == pytest.approx(expected, rel=rel)
     assert ad.Trainer(step, fitted.state).evaluate(held_out) == pytest.approx(expected, rel=rel)
+
+
+def test_validation_says_where_it_cannot_leave_training_mode(tmp_path):
+    """PopART has no BatchNormalization of matrices, so it is spelled out."""
+    step = write_step(tmp_path / "step.onnx", with_modes(), target="popart", dim=["N=5"])
+    with pytest.warns(ad.AutodiffWarning, match="validation keeps each batch's own statistics"):
+        ad.Trainer(step).evaluate(labelled(10))
+
+
+def test_adapters_train_and_export(tmp_path):
+    step = write_step(tmp_path / "step.onnx", lora=["w1", "w2"], lora_rank=2)
+    fitted = ad.fit(step, labelled(50), validation=labelled(50), epochs=30, learning_rate=0.01, output=tmp_path / "out")
+    logits = run(ad.export(classifier(), tmp_path / "out"), x=labelled(50)["x"])["y"]
+    first, *_, last = (epoch.validation_loss for epoch in fitted.epochs)
+    assert cross_entropy(logits, labelled(50)["target"]) == pytest.approx(last, rel=1e-5) and last < first / 2
 
 
 def test_validation_leaves_out_dropout_in_a_loop(tmp_path):

@@ -1,0 +1,56 @@
+"""The examples in docs/training.md run and learn, and its tables are complete."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+from onnx_autodiff.cli.commands.fit import fit
+
+import onnx_autodiff as ad
+from onnx_autodiff.training.options import LOSSES, OPTIMIZERS, SLOTS
+from tests.support.command import succeeds
+from tests.support.models import ROOT, op_types
+
+MANUAL = (ROOT / "docs" / "training.md").read_text(encoding="utf-8")
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", MANUAL, re.DOTALL)
+
+
+@pytest.fixture
+def folder(digits, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(digits, tmp_path / "digits"))
+    return tmp_path / "digits"
+
+
+def test_the_commands_train_the_cnn(folder, example):
+    assert {"BatchNormalization", "Dropout"} <= set(op_types(folder / "digits.onnx"))
+    assert example["accuracy"](folder, folder / "digits.onnx") < 0.3
+    for line in blocks("sh")[0].splitlines():
+        succeeds(*shlex.split(line)[1:])
+    assert {"optimizer.seed", "norm1.mean"} <= set(ad.initial_state("step.onnx"))
+    assert example["accuracy"](folder, folder / "trained.onnx") >= 0.93
+
+
+@pytest.mark.parametrize("code", blocks("python"), ids=["loop", "fit", "Trainer"])
+def test_the_python_examples_learn(code, folder, example):
+    before = set(folder.iterdir())
+    exec(code, {})
+    (written,) = set(folder.iterdir()) - before
+    if written.suffix != ".onnx":
+        (written,) = ad.save(ad.export("digits.onnx", written), "exported.onnx")
+    assert example["accuracy"](folder, written) > 0.8
+
+
+def test_the_javascript_is_that_of_the_tested_page():
+    source = map(str.strip, (ROOT / "examples" / "browser" / "train.js").read_text().splitlines())
+    assert all(line.strip() in source for line in blocks("js")[0].splitlines())
+
+
+def test_every_name_is_documented(step, data, tmp_path):
+    document = succeeds("fit", step, "--data", data, "-o", tmp_path / "out", "--json").json
+    flags = [flag for option in fit.params for flag in (*option.opts, *option.secondary_opts) if flag.startswith("-")]
+    names = [*flags, *LOSSES, *OPTIMIZERS, *SLOTS, *document, *document["epochs"][0]]
+    assert [name for name in names if not re.search(rf"[`.]{name}[` ]", MANUAL)] in ([], ["--debug"])
