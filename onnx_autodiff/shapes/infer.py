@@ -74,7 +74,7 @@ def infer_node(node: ir.Node, model: ir.Model) -> None:
     rule = _call if node.op_identifier() in model.functions else SHAPE_RULES.get(operator_name(node))
     try:
         known = rule(site) if rule else None
-    except (IndexError, TypeError, ValueError, ArithmeticError, Unsupported):
+    except (IndexError, TypeError, ValueError, ArithmeticError, ir.serde.SerdeError, Unsupported):
         known = None  # This node fails for these inputs, which is harmless in a branch that they never take.
     results = [known] if isinstance(known, Facts) else list(known or ())
     if len(results) < len(node.outputs):

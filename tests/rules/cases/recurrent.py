@@ -34,6 +34,7 @@ CASES = [
     layer("GRU", 'activations = ["Sigmoid", "Affine"], activation_alpha = [0.5], activation_beta = [0.1]'),
     layer(
         "LSTM",
-        'activations = ["HardSigmoid", "Elu", "ScaledTanh"], activation_alpha = [0.3, 0.8, 1.2], activation_beta = [0.4, 0.6]',
+        'activations = ["HardSigmoid", "Elu", "ScaledTanh"], '
+        "activation_alpha = [0.3, 0.8, 1.2], activation_beta = [0.4, 0.6]",
     ),
 ]

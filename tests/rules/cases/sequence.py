@@ -3,7 +3,10 @@ from tests.rules.case import Case
 CASES = [
     Case(
         "s = SequenceConstruct(a, b) t = SequenceInsert(s, c, at) y = ConcatFromSequence<axis = 0>(t)",
-        **{"a": (2, 3), "b": (1, 3), "c": (2, 3), "at": 1},
+        a=(2, 3),
+        b=(1, 3),
+        c=(2, 3),
+        at=1,
     ),
     Case("s = SplitToSequence<axis = 1>(x, sizes) y = SequenceAt(s, at)", x=(2, 5), sizes=[2, 3], at=-1),
     Case(
