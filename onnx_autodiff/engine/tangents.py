@@ -25,7 +25,7 @@ from onnx_autodiff.graph.schemas import PRIVATE_DOMAIN
 from onnx_autodiff.graph.scopes import operator_name, walk
 from onnx_autodiff.passes.dce import erase_dead_nodes
 from onnx_autodiff.primitives.registry import GENERAL, GUARDED
-from onnx_autodiff.rules.linear import LINEAR, PRODUCTS, SYMMETRIC, Product, is_linear_primitive
+from onnx_autodiff.rules.linear import FILLS, LINEAR, PRODUCTS, SYMMETRIC, Product, is_linear_primitive
 from onnx_autodiff.rules.registry import NO_GRADIENT, rule_of
 from onnx_autodiff.shapes.facts import Facts, Kind, facts_of
 from onnx_autodiff.strategy import Strategy
@@ -84,7 +84,8 @@ def _again(node: ir.Node, replaced: Mapping[int, Tensor | None]) -> list[Tensor]
         replaced.get(index, None if value is None else Tensor(value)) for index, value in enumerate(node.inputs)
     )
     inputs, results = [None if x is None else x.value for x in operands], _result_facts(node.outputs)
-    made = current_builder().emit(node.op_type, inputs, node.attributes, domain=node.domain, outputs=results)
+    attributes = {name: attribute for name, attribute in node.attributes.items() if name not in FILLS}
+    made = current_builder().emit(node.op_type, inputs, attributes, domain=node.domain, outputs=results)
     return list(map(Tensor, made))
 
 

@@ -27,7 +27,7 @@ LINEAR: dict[str, Container[int]] = {
     **dict.fromkeys(("Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand"), (0,)),
     **dict.fromkeys(("Tile", "Slice", "Split", "Gather", "GatherElements", "GatherND", "Compress", "Trilu"), (0,)),
     **dict.fromkeys(("DepthToSpace", "SpaceToDepth", "CenterCropPad", "ReverseSequence", "CumSum", "Col2Im"), (0,)),
-    **dict.fromkeys(("ReduceSum", "ReduceMean", "AveragePool", "GlobalAveragePool", "DFT"), (0,)),
+    **dict.fromkeys(("ReduceSum", "ReduceMean", "AveragePool", "GlobalAveragePool", "DFT", "Resize"), (0,)),
     **dict.fromkeys(("SequenceAt", "SequenceErase", "SplitToSequence", "ConcatFromSequence"), (0,)),
     **dict.fromkeys((f"{PRIVATE_DOMAIN}.{name}" for name in ("SumTo", "ScatterAdd", "Unslice", "Unpool")), (0,)),
     **dict.fromkeys(("Concat", "SequenceConstruct"), _ALL),
@@ -35,6 +35,7 @@ LINEAR: dict[str, Container[int]] = {
     "Pad": (0, 2),
     "Where": (1, 2),
 }
+FILLS = ("extrapolation_value",)  # Attributes that put a constant in the result, and that are 0 if left out
 
 
 @dataclass(frozen=True)
