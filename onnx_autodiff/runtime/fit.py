@@ -84,8 +84,7 @@ def fit(
 
         with ranks.failing_together():
             stepper, record = stepper_for(models, start.arrays, device, ranks), start.progress
-            models.clear()  # The sessions have the frozen weights now.
-            del start
+            del start  # The stepper has its own copies.
             batches, step = batches_of(data, "the data", stepper, batch_size, ranks.size), stepper.signature.step
             peak = step.hyperparameters["learning_rate"] if learning_rate is None else learning_rate
             rates = Schedule(schedule, float(peak), warmup, batches.length and batches.length * epochs)

@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from onnx_autodiff.errors import FileError, UsageError
 from onnx_autodiff.runtime.stepper import Outcome
 
@@ -67,7 +69,8 @@ class Position:
         self.epoch, self.weight = Epoch(self.epoch.number + 1), 0
 
     def record(self) -> dict[str, Any]:
-        return asdict(self)
+        """Plain numbers only, though the caller's options may be NumPy's."""
+        return asdict(self) | {"settings": {name: np.asarray(value).item() for name, value in self.settings.items()}}
 
     @classmethod
     def resumed(cls, record: Mapping[str, Any] | None, settings: dict[str, object], path: Path) -> Position:

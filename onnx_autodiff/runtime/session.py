@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import gc
 import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
-from onnx_autodiff.errors import UsageError
+from onnx_autodiff.errors import FileError, UsageError
 from onnx_autodiff.graph import state
+from onnx_autodiff.graph.proto import to_proto
 from onnx_autodiff.graph.save import save
 from onnx_autodiff.graph.scopes import name_of
-from onnx_autodiff.graph.tensors import Array
+from onnx_autodiff.graph.tensors import Array, all_tensors, map_tensors
 from onnx_autodiff.verification.runtime import CPU, Runtime, plain_message
 
 Buffers = Mapping[str, ort.OrtValue]
 
 _FATAL_ONLY = 4
+_MIN_EXTERNAL_BYTES = 1024  # Shape inference cannot read a Reshape's target from another file.
 _ON_CUDA = ("CUDAExecutionProvider", "TensorrtExecutionProvider")
 
 
@@ -41,16 +45,18 @@ class Device:
 
 
 class Session:
-    """onnxruntime's exceptions share no base class, so this turns each into a `UsageError`."""
+    """It consumes its model. onnxruntime's exceptions share no base class, so this turns each into a `UsageError`."""
 
     def __init__(self, model: ir.Model, device: Device) -> None:
         options = ort.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = _FATAL_ONLY, device.threads or 0
         options.add_session_config_entry("session.force_spinning_stop", "1")  # Another session may run next.
         self.inputs = frozenset(map(name_of, model.graph.inputs))
-        state.inherit(model, None)
         with tempfile.TemporaryDirectory(prefix="onnx-autodiff-", ignore_cleanup_errors=True) as scratch:
-            path, *_ = save(model, Path(scratch, "model.onnx"))
+            try:
+                _move_to_disk(model, path := Path(scratch, "model.onnx"))
+            except OSError as error:
+                raise FileError(f"cannot write in {scratch}: {error.strerror}. Set TMPDIR to another place.") from error
             try:
                 self._session = ort.InferenceSession(path, options, [device.provider], enable_fallback=False)
             except Exception as error:
@@ -81,6 +87,19 @@ class Session:
             binding.bind_output(name)
         self.run(binding, feeds)
         return list(binding.copy_outputs_to_cpu())
+
+
+def _move_to_disk(model: ir.Model, path: Path) -> None:
+    """Frozen weights may fill the memory, so onnxruntime gets them as a file to map, and `model` lets go of them."""
+    state.inherit(model, None)
+    if any(isinstance(tensor, ir.ExternalTensor) for tensor in all_tensors(model)):
+        save(model, path)
+    else:
+        ir.external_data.unload_from_model(model, path.parent, "weights", size_threshold_bytes=_MIN_EXTERNAL_BYTES)
+        onnx.save(to_proto(model), path)
+    nothing = ir.tensor(0)
+    map_tensors(model, lambda _: nothing)  # Even a small tensor keeps all of the file that it was parsed from.
+    gc.collect()
 
 
 def view(array: Array) -> ort.OrtValue:

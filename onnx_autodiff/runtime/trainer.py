@@ -79,6 +79,9 @@ class Trainer:
 
 
 def stepper_for(models: list[ir.Model], state: Mapping[str, Array], device: Device, ranks: Ranks) -> Stepper:
+    """It consumes `models`."""
     if len(models) == 1 and ranks.size == 1:
         return WholeStepper(models, state, device)
-    return SplitStepper(models if len(models) == 2 else list(split_step(*models)), state, device, ranks)
+    if len(models) == 1:
+        models[:] = split_step(models.pop())
+    return SplitStepper(models, state, device, ranks)

@@ -2,6 +2,7 @@
 
 import signal
 
+import numpy as np
 import pytest
 
 import onnx_autodiff as ad
@@ -45,7 +46,7 @@ def test_an_interrupt_saves_a_checkpoint(arguments, name, tmp_path):
 def test_resuming_starts_afresh_goes_further_or_has_nothing_to_do(modal_step, tmp_path):
     batches = in_batches(labelled(20), 8)
     for epochs in (1, 3, 3):
-        resumed = ad.fit(modal_step, batches, epochs=epochs, output=tmp_path / "out", resume=True)
+        resumed = ad.fit(modal_step, batches, epochs=epochs, seed=np.int64(0), output=tmp_path / "out", resume=True)
     unbroken = ad.fit(modal_step, batches, epochs=3)
     assert_same_state(resumed.state, unbroken.state)
     assert resumed.epochs == unbroken.epochs
