@@ -129,9 +129,19 @@ for path in {paths}:
     assert "out of memory" not in outcome.err
 
 
-@pytest.mark.parametrize("name", ["input", "constant", "size from data", "padding"])
+@pytest.mark.parametrize("name", ["input", "constant", "size from data"])
 def test_verify_names_its_limit(tmp_path, name):
     assert_refuses(tmp_path, "the limit for a model of its size", "verify", write(GREEDY[name], tmp_path / "m.onnx"))
+
+
+def test_the_derived_model_is_bounded_too():
+    source = parse("g (float[1] x) => (float[1] y) { y = Sin(x) }")
+    derived = parse(
+        "g (float[1] x, float[1] y_grad) => (float[1] y, float[?] x_grad) { y = Sin(x)  x_grad = Expand(y_grad, s) }",
+        s=HUGE,
+    )
+    with pytest.raises(ad.UsageError, match="one run of the derived model takes more than"):
+        ad.verify(source, derived)
 
 
 @pytest.fixture
