@@ -47,6 +47,10 @@ def inspect(model: Path, show_all: bool, as_json: bool, **options: object) -> No
         print_rows([*rows[:3], ("...", "", ""), *rows[-5:]])
         print_line(f"  {_MORE.strip()}")
     _print_subgraphs(report, str(options["stitch"]), show_all)
+    if report.saved_bytes is not None:
+        print_heading(f"The backward pass keeps about {report.saved_bytes / 1e6:,.1f} MB of activations.")
+    elif not report.blockers:
+        print_heading("To estimate the saved activations, fix the sizes with --dim or --input-shape.")
     print_heading(f"Blockers ({len(report.blockers):,})" if report.blockers else "Nothing blocks the gradient.")
     for blocker in report.blockers:
         print_line(f"  - {blocker}")

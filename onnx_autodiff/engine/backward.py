@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -67,7 +67,7 @@ def close(graph: ir.Graph) -> list[ir.Value]:
     return captured
 
 
-def substitute(graph: ir.Graph, replacements: dict[ir.Value, ir.Value]) -> None:
+def substitute(graph: Iterable[ir.Node], replacements: dict[ir.Value, ir.Value]) -> None:
     for node in walk(graph):
         for index, value in enumerate(node.inputs):
             if value in replacements:

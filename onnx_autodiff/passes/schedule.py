@@ -17,7 +17,9 @@ from onnx_autodiff.graph.scopes import reads
 def order_sinks(graph: ir.Graph, results: Mapping[ir.Value, ir.Value]) -> None:
     """`results` maps each new output to the forward value that it is the gradient of."""
     rank = {value: index for index, value in enumerate(in_order_of_use(graph, results.values()))}
-    for output in sorted(results, key=lambda output: rank[results[output]]):
+    # The forward pass's own results come last, and so run first: they would otherwise hold its last layer throughout.
+    others = [output for output in graph.outputs if output not in results] if results else []
+    for output in [*sorted(results, key=lambda output: rank[results[output]]), *others]:
         sink = output.producer()
         if sink is not None and not any(value.uses() for value in sink.outputs):
             graph.append(sink)

@@ -20,5 +20,6 @@ from onnx_autodiff.rules import (  # noqa: F401
     scatter,
     sequence,
     shape,
+    shortcuts,
     standardize,
 )

@@ -17,11 +17,13 @@ from onnx_autodiff.passes.signed_levels import shield_signed_levels
 from onnx_autodiff.passes.transposed_levels import store_levels_transposed
 from onnx_autodiff.primitives.registry import lower_primitives
 from onnx_autodiff.targets.images import lower_convolutions
+from onnx_autodiff.targets.sparse import join_sparse_terms
 
 
 def finish(model: ir.Model, gradients: Mapping[ir.Value, ir.Value]) -> None:
     """Make `model` ready to save. `gradients` maps each new output to the value that it is the gradient of."""
     erase_dead_code(model)
+    join_sparse_terms(model)
     lower_convolutions(model)
     lower_primitives(model)
     store_levels_transposed(model)

@@ -138,7 +138,7 @@ def _add_target(interface: Interface, output: ir.Value, is_labels: bool, axis: i
     y, name, hint = Tensor(output), "target" if is_only else f"{output.name}_target", output.shape
     facts, sizes = y.facts.without_content(), shape_of(y)
     if is_labels:
-        position = vector(axis) % rank_of(y)
+        position = vector(axis % y.rank) if y.rank else vector(axis) % rank_of(y)
         sizes = vector(sizes[:position], sizes[position + 1 :])
         facts = facts.shaped(
             y.shape and [d for i, d in enumerate(y.shape) if i != axis % len(y.shape)], ir.DataType.INT64

@@ -33,7 +33,7 @@ from onnx_autodiff.transforms.derivative_options import TAKEN_BY, DerivativeOpti
 from onnx_autodiff.transforms.grad import add_ports, like, record_of, seeds_of
 from onnx_autodiff.transforms.jacobians import Jacobians
 from onnx_autodiff.transforms.per_example import Batch, separate_examples
-from onnx_autodiff.transforms.plan import Plan, make_plan
+from onnx_autodiff.transforms.plan import Plan
 from onnx_autodiff.transforms.summary import Summary, summarise
 
 
@@ -89,7 +89,7 @@ def hessian(model: ModelLike, **options: object) -> object:
 
 def build_derivative(command: str, source: ModelLike, keywords: Mapping[str, object]) -> tuple[ir.Model, Summary]:
     options = DerivativeOptions.for_command(command, {**keywords, "wrt": keywords.get("wrt") or INPUTS})
-    plan = make_plan(source, options)
+    plan = Plan(source, options, as_written=True)
     if plan.blockers:
         raise NotDifferentiableError(plan.blockers)
     model, interface, summary, record = plan.model, plan.interface, summarise(plan), record_of(plan, options)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, overload
 
@@ -28,10 +28,11 @@ from onnx_autodiff.rules.registry import rule_of
 from onnx_autodiff.shapes.facts import Kind, facts_of
 from onnx_autodiff.strategy import Strategy
 from onnx_autodiff.training.step import LossScale
+from onnx_autodiff.transforms.activations import Activations
 from onnx_autodiff.transforms.options import GradOptions
 from onnx_autodiff.transforms.per_example import separate_examples
 from onnx_autodiff.transforms.per_sample import add_per_sample_gradients
-from onnx_autodiff.transforms.plan import Plan, make_plan
+from onnx_autodiff.transforms.plan import Plan
 from onnx_autodiff.transforms.split import split_step
 from onnx_autodiff.transforms.summary import Summary, summarise
 from onnx_autodiff.transforms.update import Optimizer
@@ -70,6 +71,7 @@ def grad(model: ModelLike, *, split: bool = False, **options: object) -> object:
         input_shape: Shapes for inputs, as "x:2,3".
         loss: Terms of a loss, as "[OUTPUT=]KIND[*WEIGHT]". The model then takes targets instead of seeds.
         optimizer: Such as "adamw". The model is then a whole training step. docs/training.md has its other options.
+        checkpoint: "auto", or selectors of the activations to keep. The backward pass recomputes the others.
         per_sample: Give each example's gradient, along a leading axis. Refused unless the examples are independent.
         split: Return a step as two models: the gradient, and the update.
 
@@ -87,10 +89,11 @@ def like(source: ModelLike, derived: ir.Model) -> ir.Model | onnx.ModelProto:
 
 
 def build_gradient(source: ModelLike, options: GradOptions) -> tuple[ir.Model, Summary]:
-    return carry_out(make_plan(source, options), options)
+    return carry_out(Plan(source, options), options)
 
 
-def carry_out(plan: Plan, options: GradOptions) -> tuple[ir.Model, Summary]:
+def carry_out(plan: Plan, options: GradOptions, measure: Callable[[int | None], None] | None = None) -> tuple[ir.Model, Summary]:
+    """`measure` is told how many bytes of activations are saved."""
     if plan.blockers:
         raise NotDifferentiableError(plan.blockers)
     model, interface, summary, record = plan.model, plan.interface, summarise(plan), record_of(plan, options)
@@ -98,7 +101,7 @@ def carry_out(plan: Plan, options: GradOptions) -> tuple[ir.Model, Summary]:
     add_ports(plan, options)
     if options.per_sample:
         return _per_sample(plan, options, summary, record)
-    engine = Differentiator(plan.activity, Strategy(options.stitch))
+    engine, activations = Differentiator(plan.activity, Strategy(options.stitch)), Activations(model)
     with Builder(model, model.graph).active() as builder:
         totals = engine.sweep(model.graph, list(seeds_of(plan, options, optimizer.scale if optimizer else None)))
         gradients, sinks = {}, {}
@@ -115,6 +118,10 @@ def carry_out(plan: Plan, options: GradOptions) -> tuple[ir.Model, Summary]:
             optimizer.add_update(gradients)
     complete_calls(model)
     summary = summary.with_subgraphs(engine)
+    if options.checkpoint:
+        activations.recompute(plan.checkpoints, totals, plan.catalogue.stored)
+    if measure is not None:
+        measure(activations.saved_bytes(plan.catalogue.stored))
     targets.finish(model, sinks, options.target)
     ports = tuple(interface.inputs), tuple(interface.outputs)
     manifest.append(model, manifest.Transform("grad", record, *ports, optimizer.record() if optimizer else None))

@@ -14,7 +14,7 @@ from onnx_autodiff.prepare.select import Catalogue
 from onnx_autodiff.shapes.facts import facts_of
 from onnx_autodiff.transforms.grad import carry_out
 from onnx_autodiff.transforms.options import GradOptions
-from onnx_autodiff.transforms.plan import NothingToDifferentiate, make_plan
+from onnx_autodiff.transforms.plan import NothingToDifferentiate, Plan
 from onnx_autodiff.transforms.summary import Stitching, ValueInfo, describe
 
 
@@ -40,6 +40,7 @@ class Inspection:
     weights: list[StoredInfo]
     values: list[InnerInfo]
     subgraphs: list[Stitching]
+    saved_bytes: int | None
     blockers: list[Blocker]
     warnings: list[str]
 
@@ -50,8 +51,9 @@ def inspect(model: ModelLike, **options: object) -> Inspection:
     prepared = prepare(source, settings.dim, settings.input_shape)
     catalogue, graph = Catalogue(prepared), prepared.graph
     subgraphs: list[Stitching] = []
+    sizes: list[int | None] = [None]
     try:
-        plan = make_plan(source, settings)
+        plan = Plan(source, settings)
     except NothingToDifferentiate as error:
         chosen, skipped, blockers, warnings = set(), {}, [error.blocker], []
     else:
@@ -59,7 +61,7 @@ def inspect(model: ModelLike, **options: object) -> Inspection:
         blockers, warnings = plan.blockers, plan.warnings
         if not blockers:
             try:  # Only building the gradient shows what is saved, and what a rule or the strategy declines.
-                subgraphs = carry_out(plan, settings)[1].subgraphs
+                subgraphs = carry_out(plan, settings, sizes.append)[1].subgraphs
             except NotDifferentiableError as error:
                 blockers = list(error.blockers)
     weights = [
@@ -85,6 +87,7 @@ def inspect(model: ModelLike, **options: object) -> Inspection:
         weights=weights,
         values=[info for info in values if info.name],
         subgraphs=subgraphs,
+        saved_bytes=sizes[-1],
         blockers=blockers,
         warnings=warnings,
     )

@@ -73,7 +73,7 @@ def serve(prepare, *arguments):
 
 
 def sketch(weight, gradient):
-    """A random projection that keeps distances. Each weight's own bits place it, so its name and layout do not matter."""
+    """A random projection that keeps distances. A weight's own bits place it, whatever its name and layout."""
     hashed = (np.ascontiguousarray(weight).view(np.uint32).ravel() * np.uint32(0x9E3779B1)) >> 17
     return np.bincount(hashed % _BUCKETS, np.where(hashed < _BUCKETS, 1, -1) * gradient.ravel(), _BUCKETS)
 
