@@ -10,7 +10,19 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_autodiff.emit.arrays import along, arange, count, dim, expand, flat, full, reshape, same_shape, shape_of, vector
+from onnx_autodiff.emit.arrays import (
+    along,
+    arange,
+    count,
+    dim,
+    expand,
+    flat,
+    full,
+    reshape,
+    same_shape,
+    shape_of,
+    vector,
+)
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.rewrite import rewrite
 from onnx_autodiff.emit.tensor import Tensor, op
@@ -107,7 +119,9 @@ def _concatenated(pieces: list[_Piece]) -> Tensor | None:
     axis, some, parts, reached = pieces[0].axis, pieces[0].content, [], 0
 
     def zeros(length: int) -> list[Tensor]:
-        return [full(vector(shape_of(some, 0, axis), length, shape_of(some, axis + 1)), 0, some.dtype)] if length else []
+        return (
+            [full(vector(shape_of(some, 0, axis), length, shape_of(some, axis + 1)), 0, some.dtype)] if length else []
+        )
 
     for piece in pieces:
         parts += [*zeros(piece.start - reached), piece.content]

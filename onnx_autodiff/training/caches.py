@@ -40,7 +40,8 @@ def _repeat_for_each_example(graph: ir.Graph, cache: ir.Value, batch: ir.Value) 
     assert cache.shape is not None
     cache.shape, readers, tape = ir.Shape([None, *list(cache.shape)[1:]]), cache.uses(), ir.tape.Tape()
     first, ones = (
-        tape.op("Constant", [], {"value": ir.tensor(np.int64(v))}) for v in ([0], [1] * (len(cache.shape) - 1))
+        tape.op("Constant", [], {"value": ir.tensor(np.array(v, np.int64))})
+        for v in ([0], [1] * (len(cache.shape) - 1))
     )
     sizes = tape.op("Concat", [tape.op("Gather", [tape.op("Shape", [batch]), first]), ones], {"axis": 0})
     repeated = tape.op("Expand", [cache, sizes])

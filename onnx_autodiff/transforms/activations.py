@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Container, Mapping
 
@@ -149,7 +150,7 @@ def _cheapest_cuts(forward: list[ir.Node], saved: Collection[ir.Value], active: 
 
     def cuts_for(parts: int) -> list[int]:
         edges = np.searchsorted(so_far, so_far[-1] * (np.arange(parts) + 0.5) / parts)
-        return [int(start + alive[start:stop].argmin()) for start, stop in zip(edges, edges[1:]) if start < stop]
+        return [int(start + alive[start:stop].argmin()) for start, stop in itertools.pairwise(edges) if start < stop]
 
     def peak(cuts: list[int]) -> float:
         return float(alive[cuts].sum() + np.diff([0, *so_far[cuts], so_far[-1]]).max())

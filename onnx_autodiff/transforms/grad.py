@@ -92,7 +92,9 @@ def build_gradient(source: ModelLike, options: GradOptions) -> tuple[ir.Model, S
     return carry_out(Plan(source, options), options)
 
 
-def carry_out(plan: Plan, options: GradOptions, measure: Callable[[int | None], None] | None = None) -> tuple[ir.Model, Summary]:
+def carry_out(
+    plan: Plan, options: GradOptions, measure: Callable[[int | None], None] | None = None
+) -> tuple[ir.Model, Summary]:
     """`measure` is told how many bytes of activations are saved."""
     if plan.blockers:
         raise NotDifferentiableError(plan.blockers)

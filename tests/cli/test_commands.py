@@ -126,7 +126,7 @@ def test_unexpected_endings(model, monkeypatch, failure, code, message):
     def fail(*arguments):
         raise failure
 
-    monkeypatch.setattr(transform, "make_plan", fail)
+    monkeypatch.setattr(transform, "Plan", fail)
     assert_refuses(model.parent, message, "grad", model, code=code)
     assert "Traceback" in command("grad", model, "--debug").err
 

@@ -41,7 +41,10 @@ LOOKALIKES = {
 
 
 def model_of(text):
-    stored = {name: np.float32(number) for name, number in NUMBERS.items()} | {"w": random(5), "bias": random(5, seed=1)}
+    stored = {name: np.float32(number) for name, number in NUMBERS.items()} | {
+        "w": random(5),
+        "bias": random(5, seed=1),
+    }
     return parse(f"g (float[N, 2, 3, 5] x) => (float[?, ?, ?, ?] y) {{ {text} }}", last=[-1], inner=[2], **stored)
 
 
@@ -56,7 +59,9 @@ def test_the_gradient_is_right(name):
     ad.verify(model, wrt="x").raise_for_failure()
 
 
-@pytest.mark.parametrize(("text", "inner"), [(LAYER_NORM, "r"), (GELU, "e"), (GELU, "root2"), (LAYERS["attention"], "p")])
+@pytest.mark.parametrize(
+    ("text", "inner"), [(LAYER_NORM, "r"), (GELU, "e"), (GELU, "root2"), (LAYERS["attention"], "p")]
+)
 def test_a_value_inside_a_layer_keeps_its_gradient(text, inner):
     ad.verify(model_of(text), wrt=["x", inner]).raise_for_failure()
 

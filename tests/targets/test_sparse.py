@@ -31,7 +31,9 @@ def test_slices(text, pads):
 def test_a_large_table(tied):
     table, ids, seed = random(3000, 4), np.array([[7, -1, 7], [0, 2999, 7]]), random(2, 3, 4, seed=1)
     head = "t = Transpose(table)  l = MatMul(e, t)  y = MatMul(l, table)" if tied else "y = Identity(e)"
-    derived = ad.grad(parse(f"g (int64[B, T] ids) => (float[B, T, 4] y) {{ e = Gather(table, ids)  {head} }}", table=table))
+    derived = ad.grad(
+        parse(f"g (int64[B, T] ids) => (float[B, T, 4] y) {{ e = Gather(table, ids)  {head} }}", table=table)
+    )
     rows, g, expected = table[ids].reshape(-1, 4), seed.reshape(-1, 4), np.zeros((3000, 4))
     np.add.at(expected, ids.ravel(), g @ table.T @ table if tied else g)
     expected += table @ (rows.T @ g + g.T @ rows) if tied else 0
