@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from onnx_autodiff.emit.tensor import Tensor, constant, op
+from onnx_autodiff.errors import Unsupported
 from onnx_autodiff.graph.tensors import Array
 from onnx_autodiff.targets.popart.static import behind, known
 
@@ -31,6 +32,8 @@ def wrapped(indices: Tensor, size: int) -> Tensor:
     if is_within(indices, size):
         return indices
     if (array := known(indices)) is not None:
+        if (outside := array[(array < -size) | (array >= size)]).size:
+            raise Unsupported(f"its index {outside[0]} lies outside an axis of {size}")
         return constant(array % size, indices.dtype)
     return note_bound(op.Where(indices < 0, indices + size, indices), size)
 

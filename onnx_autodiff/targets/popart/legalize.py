@@ -33,7 +33,7 @@ from onnx_autodiff.targets.popart import (  # noqa: F401 (most only fill the tab
 from onnx_autodiff.targets.popart.elementwise import in_a_wider_type
 from onnx_autodiff.targets.popart.refusals import decline
 from onnx_autodiff.targets.popart.registry import FORMS
-from onnx_autodiff.targets.popart.static import is_static
+from onnx_autodiff.targets.popart.static import is_static, sizes
 
 
 class Legalizer:
@@ -78,6 +78,8 @@ class Legalizer:
                 return replacement
         except Unsupported as error:
             decline(n.node, str(error))
+        except (IndexError, ValueError, ZeroDivisionError):  # As in inference: no runtime could run this node.
+            decline(n.node, f"its settings do not fit inputs of {', '.join(str(sizes(x)) for x in n.inputs)}")
         return folding.evaluated(n, self._weights)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from onnx_autodiff.emit.arrays import flat, flip, full, reshape, transpose
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Tensor, constant, op
+from onnx_autodiff.errors import Unsupported
 from onnx_autodiff.graph.scopes import is_used
 from onnx_autodiff.graph.tensors import Array
 from onnx_autodiff.targets.popart.indices import note_bound
@@ -75,7 +76,10 @@ def _spans(n: Call, image: list[int], kernel: list[int], *, is_pool: bool = Fals
 
 
 def _pool_spans(n: Call, x: Tensor) -> list[Span]:
-    return _spans(n, sizes(x)[2:], n.ints("kernel_shape"), is_pool=True)
+    spans = _spans(n, sizes(x)[2:], n.ints("kernel_shape"), is_pool=True)
+    if any(min(span.size, span.count) < 1 for span in spans):
+        raise Unsupported(f"no window fits in its image of {sizes(x)[2:]}")
+    return spans
 
 
 def _pool_table(spans: list[Span]) -> Array:
