@@ -142,6 +142,26 @@ def test_a_while_loop_that_only_counts_gets_a_trip_count():
     assert [dim.dim_value for dim in derived.graph.output[0].type.tensor_type.shape.dim] == [4, 3]
 
 
+def test_a_counter_may_be_compared_as_a_float_unless_the_bound_is_fed():
+    model = looping("f = Cast<to = 1>(i)  d = Less(f, limit)  a = Div(h, limit)  b = Sin(a)  k = Add(b, h)", trips='""')
+    assert op_types(assert_same_as_default(model, {"x": random(3)}, wrt=["x"])).count("Loop") == 2
+    assert "decides how many trips" in str(refusal(model, wrt=["limit"], weights="inputs"))
+
+
+def test_a_loop_inside_a_branch():
+    text = """g (float[3] x, bool c) => (float[3] y) { y = If(c) <
+        then_branch = a () => (float[3] p) { p = Loop(n, go, x) <body =
+            step (int64 i, bool e, float[3] h) => (bool d, float[3] k) { d = Identity(e)  k = Sin(h) }> },
+        else_branch = b () => (float[3] q) { q = Cos(x) }> }"""
+    for taken in (True, False):
+        assert_same_as_default(parse(text, n=3, go=True), {"x": random(3), "c": taken})
+
+
+def test_a_node_that_cannot_run_at_the_fixed_sizes_is_refused():
+    assert "no window fits" in str(refusal(EXAMPLES / "cnn.onnx", dim=["batch=1", "height=0", "width=0"]))
+    assert "index 7 lies outside" in str(refusal(parse("g (float[5] x) => (float y) { y = Gather(x, at) }", at=7)))
+
+
 def test_a_short_loop_whose_state_grows_is_unrolled():
     model = looping("d = Identity(c)  s = Sin(h)  k = Concat<axis = 0>(s, w)", carried="float[?]")
     assert "Loop" not in op_types(assert_same_as_default(model, {"x": random(3)}, wrt=["x", "w"]))

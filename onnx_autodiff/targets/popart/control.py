@@ -18,16 +18,14 @@ from onnx_autodiff.graph.edit import set_inputs
 from onnx_autodiff.graph.scopes import is_used, name_of, subgraphs, walk
 from onnx_autodiff.shapes.control import makes_every_trip, stacked
 from onnx_autodiff.shapes.dims import fresh
-from onnx_autodiff.shapes.facts import facts_of, holding, join, set_facts
-from onnx_autodiff.shapes.infer import infer_graph, infer_node
+from onnx_autodiff.shapes.facts import facts_of, join, set_facts
 from onnx_autodiff.targets.popart.indices import note_bound
 from onnx_autodiff.targets.popart.refusals import decline
 from onnx_autodiff.targets.popart.registry import form
 from onnx_autodiff.targets.popart.static import is_static, known, sizes
+from onnx_autodiff.targets.popart.trips import count_trips, trip_limit
 
-_MOST_TRIPS = 2**31 - 2  # Exporters write more for "no limit".
 _MOST_UNROLLED = 128
-_MOST_COUNTED = 4096
 
 
 @form("If")
@@ -39,7 +37,7 @@ def if_(n: Call) -> list[Tensor] | None:
 @form("Loop")
 def loop_(n: Call) -> list[Tensor] | None:
     """The counter takes its shape from the trip count, and the condition may not be left out."""
-    (counter, going), initial, trips = map(Tensor, n.graph("body").inputs[:2]), _initial(n), _trip_count(n)
+    (counter, going), initial, trips = map(Tensor, n.graph("body").inputs[:2]), _initial(n), trip_limit(n.node)
     if trips is None:
         is_open = n.optional(0) is None or n.inputs[0].numbers is not None
         raise Unsupported("it has no limit on its trips" if is_open else "it gets its trip count only at run time")
@@ -79,7 +77,7 @@ def _settle_loop(n: Call, legalize: Callable[[ir.Graph], None]) -> None:
         set_facts(result, join(x.facts, facts_of(following)).without_content())
         if is_static(x.value) and is_static(following) and not is_static(result):
             decline(n.node, "a value that it carries changes shape")
-    trips = _trip_count(n) if makes_every_trip(n.node) else None
+    trips = trip_limit(n.node) if makes_every_trip(n.node) else None
     for result, row in list(zip(n.node.outputs, body.outputs[1:]))[len(initial) :]:
         set_facts(result, stacked(facts_of(row), fresh() if trips is None else trips))
         if trips is None:
@@ -97,7 +95,7 @@ def is_steady(node: ir.Node) -> bool:
 def with_counted_trips(n: Call) -> list[Tensor] | None:
     """A Loop whose condition only counts, as `while i < 10` does, with that count in place of the condition."""
     body, initial = n.graph("body"), _initial(n)
-    if makes_every_trip(n.node) or (trips := _count_trips(n)) is None:
+    if makes_every_trip(n.node) or (trips := count_trips(n.node, current_builder().model)) is None:
         return None
     counter, going = map(Tensor, body.inputs[:2])
 
@@ -109,30 +107,9 @@ def with_counted_trips(n: Call) -> list[Tensor] | None:
     return [*finals, *rows]
 
 
-def _count_trips(n: Call) -> int | None:
-    """By running inference, which follows small integers, over one trip after another."""
-    body, model, limit = n.graph("body"), current_builder().model, n.optional(0)
-    if limit is not None and limit.numbers is None:
-        return None
-    shape, going, carries = sizes(Tensor(body.inputs[0])), _first_condition(n).facts, [x.facts for x in _initial(n)]
-    try:
-        for trip in range(_MOST_COUNTED):
-            if going.numbers is None:
-                break
-            if not going.numbers[0] or trip == _trip_count(n):
-                return trip
-            going, *results = infer_graph(
-                body, [holding(ir.DataType.INT64, np.full(shape, trip)), going, *carries], model
-            )
-            carries = results[: len(carries)]
-        return None
-    finally:
-        infer_node(n.node, model)  # The body's facts must hold on every trip again.
-
-
 def without_early_exit(n: Call) -> list[Tensor | None] | None:
     """A Loop that idles once its condition fails. Unlike one that stops, it leaves a tape of a known length."""
-    body, initial, trips = n.graph("body"), _initial(n), _trip_count(n)
+    body, initial, trips = n.graph("body"), _initial(n), trip_limit(n.node)
     if not trips or makes_every_trip(n.node) or any(map(is_used, n.node.outputs[len(initial) :])):
         return None
     counter, going = map(Tensor, body.inputs[:2])
@@ -151,7 +128,7 @@ def without_early_exit(n: Call) -> list[Tensor | None] | None:
 
 def unrolled(n: Call) -> list[Tensor] | None:
     """The trips of a short Loop, one after another, so that each may have shapes of its own."""
-    body, carries, trips = n.graph("body"), _initial(n), _trip_count(n)
+    body, carries, trips = n.graph("body"), _initial(n), trip_limit(n.node)
     if not trips or trips > _MOST_UNROLLED or not makes_every_trip(n.node):
         return None
     (counter, going), rows = map(Tensor, body.inputs[:2]), []
@@ -173,8 +150,3 @@ def _initial(n: Call) -> list[Tensor]:
 
 def _first_condition(n: Call) -> Tensor:
     return constant(True) if (given := n.optional(1)) is None else given
-
-
-def _trip_count(n: Call) -> int | None:
-    numbers = None if (limit := n.optional(0)) is None else limit.numbers
-    return None if numbers is None or numbers[0] > _MOST_TRIPS else max(numbers[0], 0)

@@ -15,6 +15,7 @@ from onnx_autodiff.shapes.facts import Kind, facts_of
 from onnx_autodiff.targets.popart.limits import DEVICE_TYPES, NARROWED, OPERATORS, spelled
 from onnx_autodiff.targets.popart.registry import FORMS
 from onnx_autodiff.targets.popart.static import DATA_DEPENDENT, is_static
+from onnx_autodiff.targets.popart.trips import COUNTS_TRIPS
 
 REMEDY = "Export the model without this, or leave out --target popart"
 NO_CONTAINERS = "PopART has no sequences or optionals"
@@ -55,6 +56,8 @@ def blockers(model: ir.Model, operators: Mapping[str, str]) -> list[Blocker]:
 
 def _flaw(value: ir.Value) -> str | None:
     facts = facts_of(value)
+    if value.is_graph_input() and COUNTS_TRIPS in value.meta:
+        return "decides how many trips a Loop makes, so it cannot become an input"
     if not is_static(value):
         return "is no tensor of a fixed shape"
     if NARROWED.get(facts.dtype, facts.dtype) not in DEVICE_TYPES:

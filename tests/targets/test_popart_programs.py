@@ -1,0 +1,38 @@
+"""The engine's random programs of nested If, Loop, Scan and functions: each is refused, or right."""
+
+import re
+
+import pytest
+from hypothesis import HealthCheck, Phase, assume, given, settings
+
+from onnx_autodiff.targets.popart.refusals import TargetError
+from tests.engine.test_random_programs import COUNTS, programs
+from tests.support.models import parse, random
+from tests.targets.support import assert_same_as_default
+
+
+@pytest.mark.filterwarnings("ignore:no gradient reaches", "ignore:the gradient of")
+@settings(
+    max_examples=15,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+    phases=[Phase.generate],
+)
+@given(programs())
+def test_random_programs(text):
+    """The counts are stored, so that trips are constant. Only the main graph's branches depend on an input."""
+    assume("Sequence" not in text)
+    main, *functions = text.replace("double", "float").split("<domain")
+    main = re.sub(
+        r"Less\((?:zero|one|two|three),", "Less(fed,", re.sub(r"int64 two, int64 three\)", "int64 fed)", main)
+    )
+    model = parse("<domain".join([main.replace("int64 zero, int64 one, ", ""), *functions]), **COUNTS)
+    feeds = {"x": random(2), "w": random(2, seed=1), "fed": 1}
+    for stitch in ("safe-add-fwd-outputs", "recompute-all-non-inputs"):
+        try:
+            assert_same_as_default(model, feeds, wrt=["x", "w"], allow_zero=True, stitch=stitch)
+        except TargetError as error:
+            assert re.search("may stop early|trip count only at run time|changes shape", str(error))
+            return
