@@ -148,6 +148,16 @@ def test_a_counter_may_be_compared_as_a_float_unless_the_bound_is_fed():
     assert "decides how many trips" in str(refusal(model, wrt=["limit"], weights="inputs"))
 
 
+def test_a_loop_of_no_trips_is_left_out():
+    model = looping("d = Identity(c)  k = Sin(h)", trips="none")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(0), "none"))
+    assert "Loop" not in op_types(assert_same_as_default(model, {"x": random(3)}, wrt=["x"]))
+
+
+def test_per_sample_gradients():
+    ad.verify(EXAMPLES / "mlp.onnx", per_sample=True, target="popart", dim=["batch=2"]).raise_for_failure()
+
+
 def test_a_loop_inside_a_branch():
     text = """g (float[3] x, bool c) => (float[3] y) { y = If(c) <
         then_branch = a () => (float[3] p) { p = Loop(n, go, x) <body =

@@ -22,13 +22,13 @@ from tests.targets.support import assert_same_as_default
 )
 @given(programs())
 def test_random_programs(text):
-    """The counts are stored, so that trips are constant. Only the main graph's branches depend on an input."""
+    """The counts are stored, and none is 0. Only the main graph's branches depend on an input."""
     assume("Sequence" not in text)
     main, *functions = text.replace("double", "float").split("<domain")
     main = re.sub(
         r"Less\((?:zero|one|two|three),", "Less(fed,", re.sub(r"int64 two, int64 three\)", "int64 fed)", main)
     )
-    model = parse("<domain".join([main.replace("int64 zero, int64 one, ", ""), *functions]), **COUNTS)
+    model = parse("<domain".join([main.replace("int64 zero, int64 one, ", ""), *functions]), **COUNTS | {"zero": 2})
     feeds = {"x": random(2), "w": random(2, seed=1), "fed": 1}
     for stitch in ("safe-add-fwd-outputs", "recompute-all-non-inputs"):
         try:
