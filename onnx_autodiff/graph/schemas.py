@@ -48,7 +48,7 @@ def schema_for(op_type: str, version: int, domain: str = "") -> onnx.defs.OpSche
 
 @functools.cache
 def attribute_types(schema: onnx.defs.OpSchema) -> dict[str, ir.AttributeType]:
-    return {name: ir.AttributeType(int(attribute.type)) for name, attribute in schema.attributes.items()}
+    return {name: ir.AttributeType(a.type.value) for name, a in schema.attributes.items()}  # type: ignore[attr-defined]
 
 
 @functools.cache

@@ -5,7 +5,7 @@ import os
 
 import onnx
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import onnx_autodiff as ad
@@ -27,6 +27,7 @@ seeded = settings(
     derandomize=True,
     database=None,
     deadline=None,
+    phases=[Phase.generate],  # Three edits are few enough, and shrinking them takes minutes.
     suppress_health_check=list(HealthCheck),
 )
 edits = st.lists(st.tuples(st.integers(0, 2**20), st.integers(0, 2**20)), min_size=1, max_size=3)
