@@ -50,6 +50,9 @@ def link_loop(node: ir.Node) -> Iterator[Edge]:
 def wire_loop(engine: Differentiator, node: ir.Node, incoming: Grads) -> Contributions:
     host, activity = LoopHost(engine.model, node), engine.activity
     body, carries = host.graph, carries_of(node, host.graph)
+    if (limit := node.inputs[0]) is not None and facts_of(limit).numbers == [0]:
+        # The rows' gradients are empty then, and onnxruntime's optimizer drops an Expand to a size of 0.
+        return [(carry.initial, g) for carry, g in zip(carries, incoming) if g is not None]
     active = [c for c in carries if any(value in activity for value in (c.before, c.after, c.final))]
     seeded_rows = [(row, g) for row, g in list(zip(body.outputs[1:], incoming))[len(carries) :] if g is not None]
     captured = [value for value in captures(body) if value in activity]

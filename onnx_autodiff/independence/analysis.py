@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.engine.backward import SHAPE_READERS
 from onnx_autodiff.graph.scopes import operator_name, reads, subgraphs
-from onnx_autodiff.independence.layout import RULES, Along, Layout, Mixed, Mixes, Site
+from onnx_autodiff.independence.layout import RULES, Along, Layout, Mixed, Mixes, Site, check_stand_in
 from onnx_autodiff.shapes.dims import Dim
 from onnx_autodiff.shapes.facts import facts_of, is_fixed, unknowns_of
 
@@ -66,7 +66,10 @@ class _Analysis:
 
     def _of_if(self, node: ir.Node) -> Sequence[Layout]:
         then, otherwise = map(self.run, subgraphs(node))
-        return self._steered(node, node.inputs, [_either(node, a, b) for a, b in zip(then, otherwise)])
+        results = [_either(node, a, b) for a, b in zip(then, otherwise)]
+        for branch in subgraphs(node):
+            self._check_stand_ins(branch.outputs, results)
+        return self._steered(node, node.inputs, results)
 
     def _of_loop(self, node: ir.Node) -> Sequence[Layout]:
         (body,), carries = subgraphs(node), self._of(node.inputs[2:])
@@ -77,8 +80,15 @@ class _Analysis:
             if joined == carries:
                 break
             carries = joined
+        self._check_stand_ins(node.inputs[2:], carries)
+        self._check_stand_ins(body.outputs[1:], carries)
         rows = [row.at(row.axis + 1) if isinstance(row, Along) else row for row in results[len(carries) :]]
         return self._steered(node, [*node.inputs[:2], body.outputs[0]], [*carries, *rows])
+
+    def _check_stand_ins(self, values: Iterable[ir.Value | None], joined: Iterable[Layout]) -> None:
+        for value, layout in zip(values, joined):
+            if value is not None and self.layouts.get(value) is None and isinstance(layout, Along):
+                check_stand_in(value, layout, self._batch)
 
     def _steered(self, node: ir.Node, controls: Sequence[ir.Value | None], results: list[Layout]) -> Sequence[Layout]:
         for layout in self._of(controls):

@@ -96,7 +96,7 @@ def _numbering(n: Site, indices: ir.Value, stride: Dim | None) -> Along:
     def through(operand: ir.Value, inner_stride: Dim) -> Along:
         return RULES[name][0](Site(node, n.model, n.batch, {operand: _numbering(n, operand, inner_stride)}))
 
-    if name == "Range" and stride == 1 and [facts_of(x).items for x in operands] == [[0], [n.batch], [1]]:
+    if name == "Range" and [facts_of(x).items for x in operands] == [[0], [n.batch * stride], [1]]:
         return Along(0)
     if name in _RELABELLING and facts_of(indices).dtype in (ir.DataType.INT64, ir.DataType.INT32):
         return through(operands[0], stride)
@@ -112,13 +112,12 @@ def _numbering(n: Site, indices: ir.Value, stride: Dim | None) -> Along:
 
 
 def _stored_numbering(indices: Array, batch: Dim, stride: Dim) -> Along:
+    """Each example must read the same places of its own part."""
     for axis, size in enumerate(indices.shape):
-        if (
-            size == batch
-            and isinstance(stride, int)
-            and (np.moveaxis(indices, axis, -1) // stride == range(size)).all()
-        ):
-            return Along(axis)
+        if size == batch and isinstance(stride, int):
+            places = np.moveaxis(indices, axis, -1) - stride * np.arange(indices.shape[axis])
+            if ((places == places[..., :1]) & (places >= 0) & (places < stride)).all():
+                return Along(axis)
     raise Mixes(_READS_OTHERS)
 
 

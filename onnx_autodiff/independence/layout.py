@@ -9,7 +9,7 @@ from typing import TypeVar
 import onnx_ir as ir
 
 from onnx_autodiff.graph.attributes import Attributes
-from onnx_autodiff.shapes.dims import Dim
+from onnx_autodiff.shapes.dims import Dim, exact_quotient
 from onnx_autodiff.shapes.facts import Shape, facts_of
 
 EVERY = range(2**31)
@@ -107,6 +107,15 @@ def agreed(layouts: Iterable[Along]) -> Along:
     if any(other != first for other in others):
         raise Mixes("its inputs have their examples along different axes, so it pairs each with all the others")
     return first
+
+
+def check_stand_in(value: ir.Value, layout: Along, batch: Dim) -> None:
+    """A shared value may take the place of one that holds examples only if it has a row for each."""
+    if facts_of(value).is_empty:
+        return
+    shape = known_shape(value)
+    if layout.axis >= len(shape) or exact_quotient(shape[layout.axis], layout.outer * batch) is None:
+        raise Mixes(f"'{value.name}' takes the place of the examples, and may not have a row for each")
 
 
 def known_shape(value: ir.Value) -> Shape:

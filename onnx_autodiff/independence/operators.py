@@ -2,7 +2,17 @@
 
 from __future__ import annotations
 
-from onnx_autodiff.independence.layout import ACROSS, EVERY, Along, Mixes, Site, agreed, keeps_examples, without
+from onnx_autodiff.independence.layout import (
+    ACROSS,
+    EVERY,
+    Along,
+    Mixes,
+    Site,
+    agreed,
+    check_stand_in,
+    keeps_examples,
+    without,
+)
 from onnx_autodiff.prepare.expand.contrib import MICROSOFT
 from onnx_autodiff.primitives.stop import STOP
 from onnx_autodiff.primitives.straight_through import STRAIGHT_THROUGH
@@ -29,10 +39,18 @@ def broadcasting(n: Site) -> Along:
 @keeps_examples("Cast", "CastLike", "Not", "BitwiseNot", "IsNaN", "IsInf", "Floor", "Ceil", "Round", "Sign", STOP)
 @keeps_examples("Identity", "Dropout", "Bernoulli", "QuantizeLinear", "DequantizeLinear", "Optional")
 @keeps_examples("OptionalGetElement", "SequenceAt", "SequenceErase")
+def unmoved(n: Site) -> Along:
+    return n.held[0]
+
+
 @keeps_examples("SequenceInsert", data=(0, 1))
 @keeps_examples("SequenceConstruct", data=EVERY)
-def unmoved(n: Site) -> Along:
-    return agreed(n.held.values())
+def into_one_sequence(n: Site) -> Along:
+    layout = agreed(n.held.values())
+    for index in range(2 if n.node.op_type == "SequenceInsert" else len(n.node.inputs)):
+        if index not in n.held:
+            check_stand_in(n.value(index), layout, n.batch)
+    return layout
 
 
 @keeps_examples("Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "Col2Im", "DepthToSpace", "SpaceToDepth")
@@ -184,6 +202,14 @@ def resize(n: Site) -> Along:
     wanted = facts_of(n.value(3 if has_sizes else 2)).items or [None] * len(axes)
     is_exact = not has_sizes or n.string("keep_aspect_ratio_policy") == "stretch"
     return n.beside(a for a, to in zip(axes, wanted) if not is_exact or to != (shape[a] if has_sizes else 1))
+
+
+@keeps_examples("ReverseSequence", data=(0, 1))
+def reverse_sequence(n: Site) -> Along:
+    layout = agreed(held if index == 0 else held.at(n.int("batch_axis")) for index, held in n.held.items())
+    if layout.axis == n.int("time_axis"):
+        raise Mixes(ACROSS)
+    return layout
 
 
 @keeps_examples("OneHot")

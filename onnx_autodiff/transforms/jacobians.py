@@ -80,7 +80,7 @@ class Jacobians:
         def step(i: Tensor, _: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
             results = sweep(model.graph, [(seeded, op.Equal(numbers, i).cast(like.dtype))])
             reached.extend(value for value in read if value in results)
-            rows = [move_axis(results[value], self._batch_axes.get(value, 0), 0) for value in reached]
+            rows = [move_axis(results[v], self._batch_axes[v], 0) if self._batch_axes else results[v] for v in reached]
             return [], rows or [i]  # A Loop needs an output.
 
         _, stacks = loop(self._count(seeded), [], step)

@@ -26,13 +26,13 @@ from onnx_autodiff.rules.linear import ELEMENTWISE
 from onnx_autodiff.shapes.facts import Kind
 from onnx_autodiff.transforms.per_example import Batch
 
-# These run on one example as they do on many, whatever their shared inputs are.
-_SLICEABLE = frozenset(
-    [
-        *("Conv", "ConvTranspose", "Gather", "BatchNormalization", "GroupNormalization", "InstanceNormalization"),
-        *("LayerNormalization", "RMSNormalization"),
-    ]
-)
+# These run on one example as they do on many. Each has the inputs that are broadcast to the result.
+_SLICEABLE = {
+    **dict.fromkeys(("Conv", "ConvTranspose", "Gather"), slice(0)),
+    **dict.fromkeys(("BatchNormalization", "GroupNormalization", "InstanceNormalization"), slice(0)),
+    **dict.fromkeys((*ELEMENTWISE, "MatMul", "LayerNormalization", "RMSNormalization"), slice(None)),
+    "Gemm": slice(2, None),
+}
 
 
 def add_per_sample_gradients(
@@ -99,20 +99,18 @@ class _ExampleSweep:
 
     def _is_sliceable(self, node: ir.Node) -> bool:
         name, y, layout = operator_name(node), Tensor(node.outputs[0]), self._layout(node.outputs[0])
-        if layout is None or y.rank is None:
+        if layout is None or y.rank is None or name not in _SLICEABLE:
             return False
-        if name not in (*ELEMENTWISE, "MatMul", "Gemm"):
-            return name in _SLICEABLE and not (name == "Gather" and self._layout(node.inputs[0]))
-        # A shared input must be broadcast along the examples, and not have a row for each.
-        from_the_end = layout.axis - y.rank
-        broadcast = node.inputs[2:] if name == "Gemm" else node.inputs
-        shapes = [Tensor(x).shape for x in broadcast if x is not None and self._layout(x) is None]
-        if name == "MatMul" and all(Tensor(x).rank == 2 for x in node.inputs if x and self._layout(x) is None):
+        if name == "Gather" and self._layout(node.inputs[0]):
+            return False
+        shapes = [Tensor(x).shape for x in node.inputs[_SLICEABLE[name]] if x and self._layout(x) is None]
+        if name == "MatMul" and all(shape is not None and len(shape) <= 2 for shape in shapes):
             return True
-        is_vector_product = name == "MatMul" and any((Tensor(x).rank or 0) < 2 for x in node.inputs if x)
-        return not is_vector_product and all(
-            shape is not None and (len(shape) < -from_the_end or shape[from_the_end] == 1) for shape in shapes
-        )
+        if name == "MatMul" and any((Tensor(x).rank or 0) < 2 for x in node.inputs if x):
+            return False
+        # A shared input must be broadcast along the examples, and not have a row for each.
+        at = layout.axis - y.rank
+        return all(shape is not None and (len(shape) < -at or shape[at] == 1) for shape in shapes)
 
     def _on_slices(self, node: ir.Node, example: Tensor) -> Contributions:
         """The rule is applied to a twin of the node that sees one example. The twin runs only if the rule reads it."""

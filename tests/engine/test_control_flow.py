@@ -69,6 +69,14 @@ PROGRAMS = {
         {"n": 9, "x": doubles(2)},
         True,
     ),
+    "a stored count of no trips, with a scan output": (
+        """g (double[2] x) => (double[2] y) <int64 zero = {0}, int64[1] axes = {0}> {
+            last, rows = Loop(zero, , x) <body = b (int64 i, bool c, double[2] s) => (bool d, double[2] t, double[2] r)
+                { d = Identity(c)  t = Tanh(s)  r = Sin(s) }>
+            total = ReduceSum<keepdims = 0>(rows, axes)  z = Add(total, last)  y = Sin(z) }""",
+        {"x": doubles(2)},
+        True,
+    ),
     "carries that swap, pass through and are overwritten": (
         """g (int64 n, double[2] a, double[2] b, double[2] w) => (double[2] p, double[2] q, double[2] r) {
             p, q, r = Loop(n, , a, b, a) <body = b (int64 i, bool c, double[2] s, double[2] t, double[2] u)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_autodiff.emit.arrays import widened
+from onnx_autodiff.emit.arrays import reshape, shape_of, widened
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Tensor, op
 from onnx_autodiff.prepare.expand.registry import expansion
@@ -23,6 +23,8 @@ def negative_log_likelihood(n: Call) -> Tensor:
 
 def _negative_log_likelihood(n: Call, log_probabilities: Tensor) -> Tensor:
     labels, class_weights = n.inputs[1].cast(ir.DataType.INT64), n.optional(2)
+    # The operator demands a label for each row, and GatherElements would not.
+    labels = reshape(labels, shape_of(log_probabilities, 0, 1), shape_of(log_probabilities, 2))
     counts = ~op.Equal(labels, n.int("ignore_index")) if n.has("ignore_index") else None
     if counts is not None:
         labels = op.Where(counts, labels, 0)
@@ -35,8 +37,9 @@ def _negative_log_likelihood(n: Call, log_probabilities: Tensor) -> Tensor:
         losses = losses * weights
     if n.string("reduction") == "none":
         return losses
-    total = op.ReduceSum(widened(losses), keepdims=0)  # Half precision holds neither a long sum nor its count.
-    if n.string("reduction") == "mean":
-        weight = op.Size(losses).cast(total.dtype) if weights is None else op.ReduceSum(widened(weights), keepdims=0)
-        total = total / weight
+    is_mean = n.string("reduction") == "mean"
+    # Half precision holds neither a long sum nor its count.
+    total = (op.ReduceMean if is_mean and weights is None else op.ReduceSum)(widened(losses), keepdims=0)
+    if is_mean and weights is not None:
+        total = total / op.ReduceSum(widened(weights), keepdims=0)
     return total.cast(losses.dtype)
