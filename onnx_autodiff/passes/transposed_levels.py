@@ -41,10 +41,10 @@ def _only_readers(levels: ir.Value) -> list[ir.Node]:
     floats = [node.outputs[0] for node in levels.consumers()]
     readers = [node for value in floats for node in value.consumers()]
     is_returned = any(value.is_graph_output() for value in (levels, *floats))
-    return readers if not is_returned and all(map(_swaps_axes, readers)) else []
+    return readers if not is_returned and all(map(swaps_axes, readers)) else []
 
 
-def _swaps_axes(node: ir.Node) -> bool:
+def swaps_axes(node: ir.Node) -> bool:
     return operator_name(node) == "Transpose" and tuple(node.attributes.get_ints("perm", (1, 0))) == (1, 0)
 
 
