@@ -27,6 +27,7 @@ Change = Callable[[Direction, float], float]  # How much a number changes over a
 
 _INNER_STEP = 3e-5  # Along the tangents. The first difference then has about ten digits.
 _LONGER_STEPS = 300  # The second difference makes up for the digits that the first has lost.
+_FARTHEST = 0.5  # Beyond this a bounded slope hardly changes for the step, and any two steps would agree on that.
 
 
 class _Malformed(Exception):
@@ -173,10 +174,14 @@ class _Hvp(DerivativeTrial):
             ahead, behind = (change({x: t + offsets.get(x, 0) for x, t in side.items()}, 1) for side in sides)
             return (ahead - behind) / (2 * _INNER_STEP)
 
+        def change_of_slope(direction: Direction, step: float) -> float:
+            offsets = {x: _LONGER_STEPS * step * d for x, d in direction.items()}
+            if any(np.abs(offset).max(initial=0) > _FARTHEST for offset in offsets.values()):
+                return np.nan
+            return (slope_at(offsets) - start) / _LONGER_STEPS
+
         start = slope_at({})
-        return lambda direction, step: (
-            (slope_at({x: _LONGER_STEPS * step * d for x, d in direction.items()}) - start) / _LONGER_STEPS
-        )
+        return change_of_slope
 
 
 class _Hessian(_Hvp):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_autodiff.emit.arrays import reshape, shape_of, widened
+from onnx_autodiff.emit.arrays import dim, shape_of, vector, widened
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Tensor, op
 from onnx_autodiff.prepare.expand.registry import expansion
@@ -24,7 +24,7 @@ def negative_log_likelihood(n: Call) -> Tensor:
 def _negative_log_likelihood(n: Call, log_probabilities: Tensor) -> Tensor:
     labels, class_weights = n.inputs[1].cast(ir.DataType.INT64), n.optional(2)
     # The operator demands a label for each row, and GatherElements would not.
-    labels = reshape(labels, shape_of(log_probabilities, 0, 1), shape_of(log_probabilities, 2))
+    labels = op.Reshape(labels, vector(dim(log_probabilities, 0), shape_of(log_probabilities, 2)), allowzero=1)
     counts = ~op.Equal(labels, n.int("ignore_index")) if n.has("ignore_index") else None
     if counts is not None:
         labels = op.Where(counts, labels, 0)
