@@ -179,6 +179,14 @@ def test_a_short_loop_whose_state_grows_is_unrolled():
         ad.grad(model, wrt=["x"], stop_gradient=["s"], target="popart")
 
 
+def test_a_trip_count_may_be_computed_in_floats():
+    text = """g (float[3] x) => (float[?] y) {
+        size = Size(x)  f = Cast<to = 1>(size)  half = Div(f, two)  up = Ceil(half)  n = Cast<to = 7>(up)
+        y = Loop(n, go, x) <body = step (int64 i, bool c, float[?] h) => (bool d, float[?] k) {
+            d = Identity(c)  s = Sin(h)  k = Concat<axis = 0>(s, h) }> }"""
+    assert_same_as_default(parse(text, two=np.float32(2), go=True), {"x": random(3)})
+
+
 def test_a_scan_that_no_gradient_passes_becomes_a_loop_too():
     text = """g (float[4] x, float[4] z) => (float[4] y) {
         r = Scan<num_scan_inputs = 1, body = b (float a) => (float s) { s = Cos(a) }>(z)  y = Mul(x, r) }"""
@@ -189,6 +197,12 @@ def test_a_function_is_inlined_at_each_of_its_shapes():
     text = """g (float[2, 3] a, float[5] b) => (float[2, 3] y, float[5] z) { y = local.f(a)  z = local.f(b) }
         <domain: "local", opset_import: ["" : 21]> f (p) => (q) { s = Softmax<axis = 0>(p)  q = Mul(s, p) }"""
     assert not assert_same_as_default(parse(text), {"a": random(2, 3), "b": random(5)}).functions
+
+
+def test_a_sequence_of_constants_is_not_folded_into_a_tensor():
+    text = "g (float[2] x) => (float[4] y) { s = SequenceEmpty()  t = SequenceInsert(s, x)  u = SequenceInsert(t, x) "
+    error = refusal(parse(text + "y = ConcatFromSequence<axis = 0>(u) }"))
+    assert {blocker.reason for blocker in error.blockers} == {"PopART has no sequences or optionals"}
 
 
 def test_a_pure_while_loop_is_refused():

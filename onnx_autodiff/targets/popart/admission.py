@@ -8,8 +8,9 @@ import onnx_ir as ir
 from onnx_autodiff.emit.builder import Builder
 from onnx_autodiff.emit.rewrite import rewrite
 from onnx_autodiff.errors import UsageError
-from onnx_autodiff.graph.edit import copy_model, copy_value, orphan, rewire
-from onnx_autodiff.graph.scopes import all_nodes, is_used, name_of, nested, operator_name, walk
+from onnx_autodiff.graph.edit import copy_model, copy_value, graph_of, orphan, rewire
+from onnx_autodiff.graph.scopes import all_nodes, is_used, name_of, nested, operator_name, subgraphs, walk
+from onnx_autodiff.graph.tensors import Array
 from onnx_autodiff.passes.dce import erase_dead_code
 from onnx_autodiff.passes.names import make_names_unique
 from onnx_autodiff.prepare.pipeline import refresh_facts
@@ -29,8 +30,9 @@ def admit(model: ir.Model) -> None:
             model.graph.inputs.remove(value)
         refresh_facts(model)
     _require_fixed_sizes(model.graph)
-    _rewrite_loops(model, _loops(model), with_counted_trips)
     _pin_shapes(model)
+    if _rewrite_loops(model, _loops(model), with_counted_trips):
+        _pin_shapes(model)
     if _ragged_loops(model) and _is_cured_by_unrolling(copy_model(model)):
         _unroll(model)
         _pin_shapes(model)
@@ -95,24 +97,34 @@ def _flags(value: ir.Value) -> list[str]:
 
 
 def _pin_shapes(model: ir.Model) -> None:
-    """State the shapes that folding finds and inference does not, such as those computed in floats.
+    """State the shapes and trip counts that folding finds and inference does not, such as those computed in floats.
 
     Without them a seed would have no fixed shape, and a Loop would keep its tape in a sequence.
     """
     values = _results(model)
     loose = list(filter(_is_loose, values))
-    if not loose:
+    limits = {loop: v for loop in _loops(model) if (v := loop.inputs[0]) is not None and facts_of(v).numbers is None}
+    if not loose and not limits:
         return
     trial = copy_model(model)
     twins = dict(zip(values, _results(trial), strict=True))
     Legalizer(trial).run(trial.graph)
-    doubtful = {node for loop in _loops(trial) if not is_steady(loop) for node in walk([loop])}
-    shapes = {v: facts_of(twins[v]).static_shape for v in loose if twins[v].producer() not in doubtful}
-    pinned = {value: shape for value, shape in shapes.items() if shape is not None}
-    for value, shape in pinned.items():
-        _pin(value, shape, model)
-    if pinned:
-        _refresh(model)
+    doubtful = {node for loop in _loops(trial) if not is_steady(loop) for node in walk(subgraphs(loop)[0])}
+    found = {value: facts_of(twin) for value, twin in twins.items() if twin.producer() not in doubtful}
+    for loop, limit in limits.items():
+        if limit in found and found[limit].numbers is not None:
+            loop.replace_input_with(0, _constant_before(loop, np.array(found[limit].content, np.int64), model))
+    for value in loose:
+        if value in found and (shape := found[value].static_shape) is not None:
+            _pin(value, shape, model)
+    _refresh(model)
+
+
+def _constant_before(node: ir.Node, array: Array, model: ir.Model) -> ir.Value:
+    builder = Builder(model, graph_of(node))
+    builder.cursor = node
+    builder.work_for(node, "popart")
+    return builder.constant(array)
 
 
 def _results(model: ir.Model) -> list[ir.Value]:
@@ -121,19 +133,9 @@ def _results(model: ir.Model) -> list[ir.Value]:
 
 def _pin(value: ir.Value, shape: tuple[int, ...], model: ir.Model) -> None:
     producer, inner = value.producer(), copy_value(value)
-    assert producer is not None and producer.graph is not None
+    assert producer is not None
     inner.name, inner.type, inner.shape = f"{value.name}/unshaped", None, None
-    graph = producer.graph
     producer = rewire(producer, producer.inputs, [inner if v is value else v for v in producer.outputs])
-    builder = Builder(model, graph)
-    builder.work_for(producer, "popart")
-    target = builder.new_node("Constant", [], {"value": np.array(shape, np.int64)})
-    pin = ir.Node(
-        "",
-        "Reshape",
-        [inner, *target.outputs],
-        [ir.AttrInt64("allowzero", 1)],
-        outputs=[orphan(value)],
-        name=target.name,
-    )
-    graph.insert_after(producer, [target, pin])
+    target, zero_is_zero = _constant_before(producer, np.array(shape, np.int64), model), ir.AttrInt64("allowzero", 1)
+    pin = ir.Node("", "Reshape", [inner, target], [zero_is_zero], outputs=[orphan(value)], name=inner.name)
+    graph_of(producer).insert_after(producer, pin)

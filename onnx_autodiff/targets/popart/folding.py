@@ -17,7 +17,7 @@ from onnx_autodiff.graph.names import ORIGIN
 from onnx_autodiff.graph.randomness import draws
 from onnx_autodiff.graph.scopes import is_used, subgraphs
 from onnx_autodiff.graph.tensors import Array
-from onnx_autodiff.shapes.facts import facts_of
+from onnx_autodiff.shapes.facts import Kind, facts_of
 from onnx_autodiff.targets.popart.limits import NUMBERS
 from onnx_autodiff.targets.popart.static import behind, known, stored
 
@@ -37,7 +37,7 @@ def from_facts(n: Call) -> list[Tensor] | None:
 
 
 def _content(y: Tensor) -> Array | None:
-    shape = y.facts.static_shape
+    shape = y.facts.static_shape if y.facts.kind is Kind.TENSOR else None
     if shape is not None and 0 in shape:
         return np.zeros(shape)
     return y.facts.content if y.numbers is not None and not y.facts.is_float else None
@@ -47,6 +47,8 @@ def evaluated(n: Call, weights: Container[ir.Value]) -> list[Tensor] | None:
     """The results, if every input is a constant and none is a weight."""
     node = n.node
     if n.schema is None or node.domain or node.op_type in _LEFT_TO_THE_DEVICE or subgraphs(node) or draws(node):
+        return None
+    if any(y.facts.kind is not Kind.TENSOR for y in n.outputs):
         return None
     if any(stored(x.value) is None or _is_weight(behind(x.value), weights) for x in n.inputs):
         return None
