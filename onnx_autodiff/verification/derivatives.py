@@ -31,6 +31,9 @@ from onnx_autodiff.verification.reference.foreign import expand_foreign
 from onnx_autodiff.verification.report import Check
 from onnx_autodiff.verification.runtime import ModelFile
 
+# A second difference has only what digits the first has left.
+_FLOOR, _RESOLUTION = 1e-6, 3e-10
+
 
 def is_derivative(transform: Transform) -> bool:
     """Whether it wrote anything but plain gradients."""
@@ -73,8 +76,11 @@ def examine_derivative(
 
     anchors = Anchors(contract.source, derived, lambda revealing: bench.derived_file(revealing, "revealing.onnx"))
     examination = OfDerivative(contract, *files, anchors, overrides, rng, bench.tell)
+    if transform.name in ("hvp", "hessian"):
+        tolerance = examination.tolerance
+        examination.tolerance = replace(tolerance, floor=max(tolerance.floor, _FLOOR), resolution=_RESOLUTION)
     examination.run(given, training.target_maker(bench) if training else None)
     if training is not None and examination.latest is not None:
-        tolerance = examination.tolerance.rtol
-        checks += training.checks(*examination.latest, tolerance, (original, derived_file, derived_file), bench)
+        rtol = examination.tolerance.rtol
+        checks += training.checks(*examination.latest, rtol, (original, derived_file, derived_file), bench)
     return examination, checks

@@ -26,7 +26,6 @@ from onnx_autodiff.verification.values import Datum, as_float, dot, flatten, nor
 Change = Callable[[Direction, float], float]  # How much a number changes over a step in a direction
 
 _INNER_STEP = 3e-5  # Along the tangents. The first difference then has about ten digits.
-_LONGER_STEPS = 300  # The second difference makes up for the digits that the first has lost.
 _FARTHEST = 0.5  # Beyond this a bounded slope hardly changes for the step, and any two steps would agree on that.
 
 
@@ -175,10 +174,10 @@ class _Hvp(DerivativeTrial):
             return (ahead - behind) / (2 * _INNER_STEP)
 
         def change_of_slope(direction: Direction, step: float) -> float:
-            offsets = {x: _LONGER_STEPS * step * d for x, d in direction.items()}
+            offsets = {x: step * d for x, d in direction.items()}
             if any(np.abs(offset).max(initial=0) > _FARTHEST for offset in offsets.values()):
                 return np.nan
-            return (slope_at(offsets) - start) / _LONGER_STEPS
+            return slope_at(offsets) - start
 
         start = slope_at({})
         return change_of_slope
