@@ -19,17 +19,22 @@ from onnx_autodiff.training.homes import store
 from onnx_autodiff.training.options import ALPHA, DOWN, UP
 
 _DEQUANTIZERS = ("DequantizeLinear", "com.microsoft.DequantizeLinear")
+_PACKED = ("com.microsoft.MatMulNBits", "com.microsoft.MatMulBnb4")
 _WINDOW_ATTRIBUTES = ("auto_pad", "dilations", "pads", "strides")
 
 
 @dataclass(frozen=True)
 class Site:
-    """A node that multiplies by a weight, at input `index`. `is_flipped`: the weight is stored as [inputs, outputs]."""
+    """A node that multiplies by a weight, at input `index`. `is_flipped`: the weight is stored as [inputs, outputs].
+
+    A product of integers has `ends`: the node that quantizes its input, and the one that rescales its result.
+    """
 
     node: ir.Node
     index: int
     is_flipped: bool
     dtype: ir.DataType
+    ends: tuple[ir.Node, ir.Node] | None = None
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ def base_of(weight: ir.Value) -> Base | None:
     if not (sites := [site for site in uses if site is not None]):
         return None
     shape = tuple(tensor.shape.numpy())
-    if sites[0].node.op_type == "MatMulNBits":
+    if operator_name(sites[0].node) in _PACKED:
         shape = tuple(sites[0].node.attributes[size].as_int() for size in "NK")
     # Merging would also change what else reads the weight, such as an embedding that is tied to the output layer.
     is_mergeable = tensor.dtype == sites[0].dtype and len(sites) == len(uses)
@@ -97,12 +102,14 @@ class Branches:
             return made[-1].outputs[0]
 
         factor = emit("Constant", value=ir.tensor(np.array(node.attributes.get_float("alpha", 1) / rank, np.float32)))
-        scale, x = emit("Cast", emit("Mul", self._alpha, factor), to=int(site.dtype)), node.inputs[1 - site.index]
-        if node.op_type == "Conv":
+        scale = emit("Cast", emit("Mul", self._alpha, factor), to=int(site.dtype))
+        entry, last = site.ends or (node, node)
+        x = entry.inputs[1 - site.index]
+        if node.op_type in ("Conv", "ConvInteger"):
             windows = {name: node.attributes[name] for name in _WINDOW_ATTRIBUTES if name in node.attributes}
             change = emit("Conv", emit("Mul", emit("Conv", x, down, **windows), scale), up)
         else:
-            if node.attributes.get_int("transA" if site.index else "transB", 0):
+            if node.op_type == "Gemm" and node.attributes.get_int("transA" if site.index else "transB", 0):
                 x = emit("Transpose", x, perm=[1, 0])
             first, second = (down, up) if is_like_first else (up, down)
             if is_like_first == bool(site.index):
@@ -110,10 +117,10 @@ class Branches:
             order = 1 if site.index else -1
             narrow = emit("Mul", emit("MatMul", *(x, first)[::order]), scale)
             change = emit("MatMul", *(narrow, second)[::order])
-        y, unadapted = node.outputs[0], ir.Value(name=self._names.claim(f"{node.outputs[0].name}/base"))
-        replace_output(node, y, unadapted)
+        y, unadapted = last.outputs[0], ir.Value(name=self._names.claim(f"{last.outputs[0].name}/base"))
+        replace_output(last, y, unadapted)
         made.append(ir.Node("", "Add", [unadapted, change], outputs=[y], name=f"{origin_of(node)}/lora/Add"))
-        graph_of(node).insert_after(node, made)
+        graph_of(last).insert_after(last, made)
 
     def _store(self, name: str, array: Array) -> ir.Value:
         return store(self._source, self._names.claim(name), ir.tensor(array))
@@ -125,18 +132,28 @@ def _uses(value: ir.Value, rank: int, dtype: ir.DataType, *, is_transposed: bool
         yield None
     for node, index in value.uses():
         operator, result, attributes = operator_name(node), node.outputs[0], node.attributes
+        is_whole = attributes.get_int("group", 1) == 1
         if operator in ("Identity", "Cast") and dtype.is_floating_point():
             yield from _uses(result, rank, ir.DataType(attributes.get_int("to", dtype)), is_transposed=is_transposed)
         elif operator == "Transpose" and rank == 2 and list(attributes.get_ints("perm", [1, 0])) == [1, 0]:
             yield from _uses(result, rank, dtype, is_transposed=not is_transposed)
+        elif operator == "QuantizeLinear" and index == 0:
+            yield None  # Merged, the change would be rounded too.
+            yield from _uses(result, rank, ir.DataType.INT8, is_transposed=is_transposed)
         elif operator in _DEQUANTIZERS and index == 0 and (real := _scale_type(node, 1)):
             yield from _uses(result, rank, real, is_transposed=is_transposed)
-        elif operator == "com.microsoft.MatMulNBits" and index == 1 and (real := _scale_type(node, 2)):
+        elif operator in _PACKED and index == 1 and (real := _scale_type(node, 2)):
             yield Site(node, index, False, real)
+        elif operator == "com.microsoft.DynamicQuantizeMatMul" and index == 1 and rank == 2:
+            yield Site(node, index, not is_transposed, ir.DataType.FLOAT)
+        elif operator == "MatMulInteger" and index == 1 and rank == 2 and (ends := _float_ends(node)):
+            yield Site(node, index, not is_transposed, ir.DataType.FLOAT, ends)
+        elif operator == "ConvInteger" and index == 1 and is_whole and (ends := _float_ends(node)):
+            yield Site(node, index, False, ir.DataType.FLOAT, ends)
         elif operator in ("MatMul", "Gemm") and index < 2 and rank == 2 and dtype.is_floating_point():
             is_read_transposed = is_transposed != bool(attributes.get_int("transB" if index else "transA", 0))
             yield Site(node, index, is_read_transposed != bool(index), dtype)
-        elif operator == "Conv" and index == 1 and attributes.get_int("group", 1) == 1:
+        elif operator == "Conv" and index == 1 and is_whole:
             yield Site(node, index, False, dtype)
         elif operator not in ("Shape", "Size"):
             yield None
@@ -146,3 +163,23 @@ def _scale_type(node: ir.Node, index: int) -> ir.DataType | None:
     scale = node.inputs[index]
     tensor = None if scale is None else stored_tensor(scale)
     return None if tensor is None else ir.DataType(node.attributes.get_int("output_dtype", 0) or tensor.dtype)
+
+
+def _float_ends(product: ir.Node) -> tuple[ir.Node, ir.Node] | None:
+    """Dynamic quantization writes DynamicQuantizeLinear, the product, a Cast, and a Mul by both scales."""
+    quantizer = None if product.inputs[0] is None else product.inputs[0].producer()
+    if quantizer is None or operator_name(quantizer) != "DynamicQuantizeLinear":
+        return None
+    cast = _sole_reader(product, "Cast")
+    rescaling = (
+        None if cast is None or cast.attributes.get_int("to") != ir.DataType.FLOAT else _sole_reader(cast, "Mul")
+    )
+    if rescaling is None:
+        return None
+    scales = (node for node in quantizer.outputs[1].consumers() if operator_name(node) == "Mul")
+    return (quantizer, rescaling) if any(node.outputs[0] in rescaling.inputs for node in scales) else None
+
+
+def _sole_reader(node: ir.Node, operator: str) -> ir.Node | None:
+    readers = node.outputs[0].consumers()
+    return readers[0] if len(readers) == 1 and operator_name(readers[0]) == operator else None

@@ -81,14 +81,16 @@ def build_export(model: ModelLike, state: StateLike) -> tuple[ir.Model, list[str
 
 def _apply_adapters(source: ir.Model, homes: Mapping[str, ir.Value | None], arrays: Mapping[str, Array]) -> None:
     """Merge each adapter into its weight, or where that cannot be done, keep it as a branch."""
-    for missing in {ALPHA, *(name + UP for name in homes)} - arrays.keys():
-        raise UsageError(f"the state has adapters, but lacks '{missing}'. Give all of the step model's state.")
+    if missing := {ALPHA, *(name + UP for name in homes)} - arrays.keys():
+        raise UsageError(f"the state has adapters, but lacks '{min(missing)}'. Give all of the step model's state.")
+    _check_shape(ALPHA, np.shape(arrays[ALPHA]), ())
     alpha, kept = float(arrays[ALPHA]), {}
     for name, home in homes.items():
         if home is None or (base := base_of(home)) is None:
             raise UsageError(f"the state has an adapter for '{name}', which the model cannot take. {_REMEDY}.")
         down, up = np.asarray(arrays[name + DOWN]), np.asarray(arrays[name + UP])
-        for (key, fresh), given in zip(fresh_adapter(name, base, len(down)).items(), (down, up)):
+        rank = len(down) if down.ndim and down.size else 1
+        for (key, fresh), given in zip(fresh_adapter(name, base, rank).items(), (down, up)):
             _check_shape(key, given.shape, fresh.shape)
         if base.is_mergeable:
             _store(home, name, merged(base, down, up, alpha))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import fnmatch
+import itertools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.engine.diagnosis import some
 from onnx_autodiff.errors import UsageError
+from onnx_autodiff.graph.lineage import lineage_of
 from onnx_autodiff.graph.load import ModelLike, working_copy
 from onnx_autodiff.graph.manifest import Transform
 from onnx_autodiff.graph.scopes import name_of
@@ -23,7 +24,7 @@ from onnx_autodiff.training.options import ALPHA, TrainingOptions
 from onnx_autodiff.training.ties import find_ties, is_running_statistic, untie
 
 _EDITING = ("untie", "loss", "optimizer", "lora", "lora_rank", "lora_alpha")
-_QUANTIZER_SUFFIX = re.compile(r"_(Q\d|DQ_Q\d|quantized)$")
+_QUANTIZER_SUFFIX = re.compile(r"_(Q\d|DQ_Q\d|Bnb4|quantized)$")
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,9 @@ def _adapt(model: ir.Model, options: TrainingOptions) -> Trainable:
     # A function's own weights cannot see an adapter that the main graph stores.
     private = {function.graph for function in model.functions.values()}
     bases = {name: base for name, home in homes.items() if home.graph not in private and (base := base_of(home))}
-    matched = dict.fromkeys(name for text in options.lora for name in _matches(text, catalogue, bases) if name in homes)
+    floats, lineage = set(map(name_of, catalogue.stored)), lineage_of(model)
+    aliases = {name: _aliases(name, base, catalogue, lineage) for name, base in bases.items() if name not in floats}
+    matched = dict.fromkeys(n for text in options.lora for n in _matches(text, catalogue, aliases) if n in homes)
     if bases.keys().isdisjoint(matched):
         raise UsageError(
             f"--lora matches {some(matched) or 'no weight'}, which no MatMul, Gemm or Conv reads as its matrix. "
@@ -90,16 +93,26 @@ def _adapt(model: ir.Model, options: TrainingOptions) -> Trainable:
     return Trainable(model, adapters, [name for name in matched if name not in bases])
 
 
-def _matches(selector: str, catalogue: Catalogue, bases: Mapping[str, Base]) -> list[str]:
-    """The catalogue knows only float weights. A quantized one also answers to the name that it had as one."""
+def _matches(selector: str, catalogue: Catalogue, aliases: Mapping[str, list[str]]) -> list[str]:
+    """The catalogue knows only float weights, so the quantized ones come with their `aliases`."""
+    quantized = [
+        name
+        for name, known_as in aliases.items()
+        if selector in (WEIGHTS, *known_as) or any(fnmatch.fnmatchcase(alias, selector) for alias in known_as)
+    ]
+    try:
+        selected = catalogue.select(selector, "--lora", catalogue.weights)
+    except UsageError:
+        if not quantized:
+            raise
+        selected = []
+    # The scales of a quantized weight share its module, and are not worth listing as skipped.
+    return [*(name_of(value) for value in selected if not quantized or value in catalogue.weights), *quantized]
 
-    def is_match(name: str, base: Base) -> bool:
-        module = catalogue.module_of(base.sites[0].node.outputs[0])
-        aliases = [name, _QUANTIZER_SUFFIX.sub("", name), *([module, f"{module}.weight"] if module else [])]
-        return selector in (WEIGHTS, *aliases) or any(fnmatch.fnmatchcase(alias, selector) for alias in aliases)
 
-    floats = set(map(name_of, catalogue.stored))
-    quantized = [name for name, base in bases.items() if name not in floats and is_match(name, base)]
-    with contextlib.suppress(*[UsageError] * bool(quantized)):
-        return [*map(name_of, catalogue.select(selector, "--lora", catalogue.weights)), *quantized]
-    return quantized
+def _aliases(name: str, base: Base, catalogue: Catalogue, lineage: Mapping[str, list[str]]) -> list[str]:
+    """A quantized weight answers to the names that it had as a float one, and to the modules around it."""
+    former = _QUANTIZER_SUFFIX.sub("", name)
+    modules = filter(None, (catalogue.module_of(site.node.outputs[0]) for site in base.sites))
+    paths = [*lineage.get(former, ()), *(f"{module}.weight" for module in modules)]
+    return [name, former, *(outer for path in paths for outer in itertools.accumulate(path.split("."), "{}.{}".format))]
