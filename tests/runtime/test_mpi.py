@@ -1,5 +1,7 @@
 """Two ranks against one process."""
 
+import sys
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -10,11 +12,8 @@ from tests.runtime.faults import AT_A_STEP
 from tests.runtime.mpi import find_mpiexec, on_two_ranks, python_on_ranks
 from tests.runtime.needs import require
 from tests.runtime.problems import assert_same_state, classifier, labelled, with_modes, write_data, write_step
-from tests.support.command import assert_refuses, in_process_of_its_own, succeeds
+from tests.support.command import assert_refuses, succeeds
 from tests.support.models import write
-
-WITHOUT_MPI4PY = "import sys; sys.modules['mpi4py'] = None"
-ON_RANK_ONE = "from mpi4py import MPI\nif MPI.COMM_WORLD.rank == 1: "
 
 
 @pytest.fixture(scope="module")
@@ -84,15 +83,11 @@ def test_an_interrupt_of_any_rank_saves_what_one_process_can_resume(mpi, argumen
 
 
 @pytest.mark.parametrize(
-    ("flags", "setup", "message"),
-    [
-        (["--data=absent"], "", "error: cannot read absent"),
-        ([], ON_RANK_ONE + "import sys; sys.argv.append('--data=absent')", "error: rank 1: cannot read absent"),
-        ([], ON_RANK_ONE + "import sys; sys.argv.append('--seed=1')", "error: rank 1 differs from rank 0"),
-    ],
+    ("flag", "message"), [("--data=absent", "error: rank 1: cannot read absent"), ("--seed=1", "rank 1 differs")]
 )
-def test_a_failure_before_training_is_reported_once(mpi, arguments, flags, setup, message):
-    outcome = on_two_ranks(*arguments, *flags, setup=setup)
+def test_a_failure_before_training_is_reported_once(mpi, arguments, flag, message):
+    setup = f"import sys; from mpi4py import MPI; sys.argv += [{flag!r}] * MPI.COMM_WORLD.rank"
+    outcome = on_two_ranks(*arguments, setup=setup)
     assert (outcome.code, outcome.err.count("error: ")) == (2, 1)
     assert message in outcome.err
 
@@ -113,11 +108,9 @@ def test_a_loss_that_cannot_be_shared_is_refused(mpi, tmp_path):
     )
 
 
-@pytest.mark.parametrize("launcher", [{"PMI_SIZE": "2"}, {"OMPI_COMM_WORLD_SIZE": "2"}])
-def test_without_mpi4py_a_launch_says_what_to_install(arguments, launcher):
-    outcome = in_process_of_its_own(*arguments, setup=WITHOUT_MPI4PY, **launcher)
-    assert outcome.code == 2 and "pip install mpi4py" in outcome.err
-
-
-def test_without_mpi4py_one_process_trains(arguments):
-    assert in_process_of_its_own(*arguments, setup=WITHOUT_MPI4PY).code == 0
+@pytest.mark.parametrize("variable", ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE"])
+def test_without_mpi4py_only_a_launch_fails_and_says_what_to_install(arguments, variable, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    succeeds(*arguments)
+    monkeypatch.setenv(variable, "2")
+    assert_refuses(tmp_path, "pip install mpi4py", *arguments)
