@@ -18,6 +18,8 @@ from onnx_autodiff.graph.proto import to_proto
 from onnx_autodiff.graph.save import save
 from onnx_autodiff.graph.scopes import name_of
 from onnx_autodiff.graph.tensors import Array, all_tensors, map_tensors
+from onnx_autodiff.passes.unpacked import leave_matrices_unpacked
+from onnx_autodiff.training.options import DOWN
 from onnx_autodiff.verification.runtime import CPU, Runtime, plain_message
 
 Buffers = Mapping[str, ort.OrtValue]
@@ -52,6 +54,9 @@ class Session:
         options.log_severity_level, options.intra_op_num_threads = _FATAL_ONLY, device.threads or 0
         options.add_session_config_entry("session.force_spinning_stop", "1")  # Another session may run next.
         self.inputs = frozenset(map(name_of, model.graph.inputs))
+        if any(name.endswith(DOWN) for name in self.inputs):  # Adapters are chosen to save memory.
+            leave_matrices_unpacked(model)
+            options.enable_mem_pattern = False  # Its block would come on top of the arena that the first step grew.
         with tempfile.TemporaryDirectory(prefix="onnx-autodiff-", ignore_cleanup_errors=True) as scratch:
             try:
                 _move_to_disk(model, path := Path(scratch, "model.onnx"))
