@@ -11,37 +11,50 @@ from onnx_autodiff.graph.scopes import name_of
 
 _CACHE = re.compile(r"past(_key_values?|_keys?|_values?)?[._](?!.*(encoder|cross))")
 _SWITCH = "use_cache_branch"
+_STACKED_RANK = 5
 NEXT_CACHE = re.compile(r"present([._]|$)")
 
 
 def default_to_empty_caches(source: ir.Model) -> None:
     """The caches stay inputs, but need not be fed."""
     graph = source.graph
-    required = [value for value in graph.inputs if not value.is_initializer()]
-    caches = [value for value in required if _CACHE.match(name_of(value)) and _has_one_free_length(value)]
-    batch = next((value for value in required if value not in caches and value.shape and value.name != _SWITCH), None)
-    if not caches or batch is None or source.ir_version < 4:
+    required = [value for value in graph.inputs if not value.is_initializer() and isinstance(value.type, ir.TensorType)]
+    named = [value for value in required if _CACHE.match(name_of(value))]
+    batch = next((value for value in required if value not in named and value.shape and value.name != _SWITCH), None)
+    if batch is None or source.ir_version < 4:
         return
-    for value in [*caches, *(value for value in required if value.name == _SWITCH)]:
-        assert value.shape is not None and value.dtype is not None
-        sizes = [size if isinstance(size, int) else int(axis == 0) for axis, size in enumerate(value.shape)]
-        value.const_value = ir.tensor(np.zeros(sizes, value.dtype.numpy()))
-        graph.register_initializer(value)
-        if value in caches and not isinstance(value.shape[0], int):
-            _repeat_for_each_example(graph, value, batch)
+    caches = {value: axis for value in named if (axis := _batch_axis(value, batch)) is not None}
+    for cache, axis in caches.items():
+        _default_to_zeros(graph, cache, axis)
+        _repeat_for_each_example(graph, cache, axis, batch)
+    for switch in (value for value in required if caches and value.name == _SWITCH and value.shape is not None):
+        _default_to_zeros(graph, switch, 0)
 
 
-def _has_one_free_length(value: ir.Value) -> bool:
-    is_tensor = isinstance(value.type, ir.TensorType)
-    return is_tensor and sum(not isinstance(size, int) for size in list(value.shape or ())[1:]) == 1
+def _batch_axis(cache: ir.Value, batch: ir.Value) -> int | None:
+    """The first, or the second where keys and values are stacked. None unless just one later size is free."""
+    assert batch.shape is not None
+    sizes = list(cache.shape or ())
+    axis = int(sizes[:2] == [2, batch.shape[0]] and not isinstance(sizes[1], int) and len(sizes) == _STACKED_RANK)
+    return axis if sum(not isinstance(size, int) for size in sizes[axis + 1 :]) == 1 else None
 
 
-def _repeat_for_each_example(graph: ir.Graph, cache: ir.Value, batch: ir.Value) -> None:
+def _default_to_zeros(graph: ir.Graph, value: ir.Value, batch_axis: int) -> None:
+    assert value.shape is not None and value.dtype is not None
+    sizes = [size if isinstance(size, int) else int(axis == batch_axis) for axis, size in enumerate(value.shape)]
+    value.const_value = ir.tensor(np.zeros(sizes, value.dtype.numpy()))
+    graph.register_initializer(value)
+
+
+def _repeat_for_each_example(graph: ir.Graph, cache: ir.Value, axis: int, batch: ir.Value) -> None:
     assert cache.shape is not None
-    cache.shape, readers, tape = ir.Shape([None, *list(cache.shape)[1:]]), cache.uses(), ir.tape.Tape()
+    if isinstance(cache.shape[axis], int):
+        return
+    shape, readers, tape = list(cache.shape), cache.uses(), ir.tape.Tape()
+    cache.shape = ir.Shape([*shape[:axis], None, *shape[axis + 1 :]])
     first, ones = (
         tape.op("Constant", [], {"value": ir.tensor(np.array(v, np.int64))})
-        for v in ([0], [1] * (len(cache.shape) - 1))
+        for v in ([0], [1] * len(shape[axis + 1 :]))
     )
     sizes = tape.op("Concat", [tape.op("Gather", [tape.op("Shape", [batch]), first]), ones], {"axis": 0})
     repeated = tape.op("Expand", [cache, sizes])

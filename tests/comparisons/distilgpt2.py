@@ -1,10 +1,12 @@
 """distilgpt2 as ONNX files, in float32 and with 4-bit weights. PyTorch is imported only where it is needed."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx_ir as ir
 
 NAME = "distilbert/distilgpt2"
-LAYERS = ["*.c_attn.weight", "*.c_proj.weight", "*.c_fc.weight"]
+LAYERS = "*.c_*.weight"  # The four matrices of each block
 TEXT = (
     "The ferry to Quillon leaves at nine past the hour, unless the tide is out, and then it does not leave at all. "
     "Its captain keeps bees on the upper deck, and sells their honey to whoever has forgotten to buy a ticket. "
@@ -58,3 +60,11 @@ def quantize(source, path):
     quantizer = MatMulNBitsQuantizer(ir.to_proto(model), block_size=32, is_symmetric=True)
     quantizer.process()
     quantizer.model.save_model_to_file(str(path), use_external_data_format=True)
+
+
+def write_files(folder, examples, length):
+    """float32.onnx, 4-bit.onnx and text.npz."""
+    folder, text = Path(folder), tokens(int(examples), int(length))
+    export(folder / "float32.onnx")
+    quantize(folder / "float32.onnx", folder / "4-bit.onnx")
+    np.savez(folder / "text.npz", input_ids=text, target=text)
