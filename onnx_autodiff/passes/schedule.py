@@ -1,28 +1,46 @@
 """Ordering a graph so that onnxruntime frees activations early.
 
-onnxruntime ignores the order of the file, except for the sinks, the nodes that nothing reads. It searches
-depth first from each, the last sink first. With the last layer's gradient as the last sink, the backward pass
-finishes one layer before it starts the next, which halves the peak memory.
+onnxruntime searches depth first from each sink, a node that nothing reads, and takes the later in the file first, both
+among sinks and among a node's producers. If it starts from the first layer's gradient, it runs the whole backward pass
+before any other weight's gradient, and frees nothing until then. Putting the last layer's last in the file is not
+enough, since a node that its optimizer replaces moves to the end. So the gradients are joined in one sink.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
 
+from onnx_autodiff.emit.barrier import after
+from onnx_autodiff.emit.builder import Builder
+from onnx_autodiff.emit.tensor import Tensor
 from onnx_autodiff.graph.scopes import reads
+from onnx_autodiff.shapes.facts import Kind, facts_of
+
+_FEWEST_JOINED = 8  # With fewer, there is little to free, and the graph stays plain.
 
 
-def order_sinks(graph: ir.Graph, results: Mapping[ir.Value, ir.Value]) -> None:
-    """`results` maps each new output to the forward value that it is the gradient of."""
+def join_sinks(model: ir.Model, results: Mapping[ir.Value, ir.Value]) -> None:
+    """`results` maps each new output, which an Identity makes, to the forward value that it is the gradient of."""
+    graph = model.graph
+    shapes = {output: facts_of(output).static_shape for output in results if facts_of(output).kind is Kind.TENSOR}
+    sizes = {output: math.prod(shape) for output, shape in shapes.items() if shape is not None and not output.uses()}
+    if len(sizes) < _FEWEST_JOINED:
+        return
     rank = {value: index for index, value in enumerate(in_order_of_use(graph, results.values()))}
-    # The forward pass's own results come last, and so run first: they would otherwise hold its last layer throughout.
-    others = [output for output in graph.outputs if output not in results] if results else []
-    for output in [*sorted(results, key=lambda output: rank[results[output]]), *others]:
-        sink = output.producer()
-        if sink is not None and not any(value.uses() for value in sink.outputs):
-            graph.append(sink)
+    # The sink copies its gradient, and may compute it first. So that is a small one of the last layers'.
+    smallest = min(sorted(sizes, key=lambda v: rank[results[v]])[-_FEWEST_JOINED // 2 :], key=sizes.__getitem__)
+    sink = smallest.producer()
+    assert sink is not None and sink.inputs[0] is not None
+    joined = [sink.inputs[0] if v is smallest else v for v in sorted(shapes, key=lambda v: rank[results[v]])]
+    # A loss comes last, and so runs first. It would otherwise hold the last layer throughout.
+    losses = [v for v in graph.outputs if v not in results and facts_of(v).is_float and _is_scalar(v)]
+    with Builder(model, graph).active() as builder:
+        builder.work_for("schedule", "grad")
+        sink.replace_input_with(0, after(Tensor(sink.inputs[0]), *map(Tensor, [*joined, *losses])).value)
+    graph.append(sink)
 
 
 def in_order_of_use(graph: ir.Graph, values: Iterable[ir.Value]) -> list[ir.Value]:
@@ -31,3 +49,7 @@ def in_order_of_use(graph: ir.Graph, values: Iterable[ir.Value]) -> list[ir.Valu
         for value in reads(node):
             first_use.setdefault(value, position)
     return sorted(values, key=lambda value: first_use.get(value, 0))
+
+
+def _is_scalar(value: ir.Value) -> bool:
+    return facts_of(value).kind is Kind.TENSOR and facts_of(value).rank == 0

@@ -66,11 +66,11 @@ def add_update(
             own = settings | {"weight_decay": 0} if weight in undecayed else settings
             Update(weight, variables, own, rate, count.now).apply(FORMULAS[str(options.optimizer)], g)
 
-    def accumulate() -> None:
+    def accumulate(batch: Mapping[Variable, Tensor]) -> None:
         seen, sums = variables.shared("accumulated"), {weight: variables.slot(weight, "grad") for weight in gradients}
         seen.now = (seen.now + 1) % options.accumulate
         for weight, total in sums.items():
-            total.now += gradients[weight] / (options.accumulate if options.reduction == "mean" else 1)
+            total.now += batch[weight] / (options.accumulate if options.reduction == "mean" else 1)
 
         def descend_and_clear() -> None:
             descend({weight: total.now for weight, total in sums.items()}, None)
@@ -82,14 +82,18 @@ def add_update(
     def step() -> None:
         for statistic, following in statistics.items():
             statistic.now = following
+        batch = {weight: op.Squeeze(view, [0]) for weight, view in views.items()}
         if options.accumulate > 1:
-            accumulate()
+            accumulate(batch)
         else:
-            descend(gradients, norm)
+            descend(batch, norm)
 
+    # onnxruntime starts from the If's latest producer in the file. That must be the test, whose terms are in order,
+    # and not some gradient's node that its optimizer has replaced. So the If reads views. See passes/schedule.py.
+    views = {weight: op.Unsqueeze(g, [0]) for weight, g in gradients.items()}
     # One pass over the gradients serves both the test and the clipping.
+    norm = _norm(views.values())
     witnesses = [_norm(statistics.values())] if statistics else []
-    norm = _norm(gradients.values())
     is_finite = op.Sum(*(witness.cast(norm.dtype) for witness in witnesses), norm) < math.inf
     variables.when(is_finite, step)
     if scale is not None:

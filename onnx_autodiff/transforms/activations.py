@@ -9,6 +9,7 @@ from collections.abc import Collection, Container, Mapping
 import numpy as np
 import onnx_ir as ir
 
+from onnx_autodiff.emit.barrier import after
 from onnx_autodiff.emit.builder import Builder
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Tensor
@@ -19,7 +20,6 @@ from onnx_autodiff.graph.randomness import draws, is_random
 from onnx_autodiff.graph.scopes import name_of, reads, subgraphs
 from onnx_autodiff.graph.tensors import stored_tensor
 from onnx_autodiff.passes.dce import erase_dead_nodes
-from onnx_autodiff.primitives.barrier import after
 from onnx_autodiff.rules.norm import dropout
 from onnx_autodiff.shapes.facts import MAX_CONTENT, Kind, facts_of
 

@@ -5,7 +5,7 @@ import sys
 
 from tests.benchmarks.processes import THREADS, cpu_model
 
-BENCHMARKS = ("steps", "memory", "loops", "derivatives", "parallel", "scale")
+BENCHMARKS = ("steps", "memory", "lora", "loops", "derivatives", "parallel", "scale")
 
 print(f"{cpu_model()}, {THREADS} threads\n")
 chosen = sys.argv[1:] or BENCHMARKS

@@ -47,12 +47,12 @@ def call_in_process(function, *arguments):
     return subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def load_session(model):
+def load_session(model, memory_pattern=True):
     """Default options, but for two threads and flushed denormals."""
     import onnxruntime as ort
 
     options = ort.SessionOptions()
-    options.intra_op_num_threads = THREADS
+    options.intra_op_num_threads, options.enable_mem_pattern = THREADS, memory_pattern
     options.add_session_config_entry("session.set_denormal_as_zero", "1")
     return ort.InferenceSession(model, options)
 

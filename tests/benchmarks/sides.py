@@ -78,24 +78,25 @@ def sketch(weight, gradient):
     return np.bincount(hashed % _BUCKETS, np.where(hashed < _BUCKETS, 1, -1) * gradient.ravel(), _BUCKETS)
 
 
-def onnxruntime_side(path, data):
+def onnxruntime_side(path, data, memory_pattern="on"):
     """A plain `run`, with the state fed back if there is one."""
     import onnxruntime  # noqa: F401
     import safetensors.numpy
 
     yield
-    session, state_file = load_session(path), Path(path).with_suffix(".state.safetensors")
+    session, state_file = load_session(path, memory_pattern == "on"), Path(path).with_suffix(".state.safetensors")
     state = safetensors.numpy.load_file(state_file) if state_file.exists() else {}
     available = {**np.load(data), "learning_rate": np.array(1e-5, np.float32)}
     feeds = {value.name: available[value.name] for value in session.get_inputs() if value.name not in state}
     names, results = [value.name for value in session.get_outputs()], {}
+    state = {value.name: state[value.name] for value in session.get_inputs() if value.name in state}
 
     def step():
         results.clear()
         results.update(zip(names, session.run(None, feeds | state)))
         state.update({name: results[f"{name}_next"] for name in state if f"{name}_next" in results})
 
-    yield step, lambda: ((weight, results[f"{name}_grad"]) for name, weight in state.items())
+    yield step, lambda: ((weight, results[f"{name}_grad"]) for name, weight in state.items() if weight.ndim)
 
 
 def pytorch_side(name, task, layout):

@@ -10,7 +10,7 @@ from tests.benchmarks.sides import Side, best_times, onnxruntime_side, pytorch_s
 from tests.benchmarks.workloads import WORKLOADS
 
 TASKS = {"gradient": ({"weights": "inputs"}, 1), "adamw": ({"optimizer": "adamw"}, 1.2)}
-HEADER = ("Ours, ms", "/ stock", "/ tuned", "Limit", "Met", "Peak MB", "/ stock", "/ tuned")
+HEADER = ("Ours, ms", "/ stock", "/ tuned", "Limit", "Met", "Peak MB", "/ stock", "Pattern off, MB", "/ stock")
 
 
 def write_models(name, folder):
@@ -33,7 +33,10 @@ def compare(name, task, folder, seconds=12):
         Side(pytorch_side, name, task, "channels_last", environment=tuned_environment(folder)),
     ]
     ours, stock, tuned = best_times(sides, seconds)
-    peak, stock_peak, tuned_peak = (side.ask("memory") for side in sides)
+    sides.append(Side(onnxruntime_side, folder / f"{task}.onnx", folder / "data.npz", "off"))
+    for _ in range(3):
+        sides[-1].ask("time")
+    peak, stock_peak, _, lean_peak = (side.ask("memory") for side in sides)
     if task == "gradient":
         got, expected = (np.array(side.ask("sketch")) for side in sides[:2])
         error = np.linalg.norm(got - expected) / np.linalg.norm(expected)
@@ -41,7 +44,7 @@ def compare(name, task, folder, seconds=12):
     for side in sides:
         side.close()
     times = f"{ours * 1e3:.0f}", f"{ours / stock:.2f}", f"{ours / tuned:.2f}", f"{limit:.2f}"
-    memory = f"{peak:.0f}", f"{peak / stock_peak:.2f}", f"{peak / tuned_peak:.2f}"
+    memory = f"{peak:.0f}", f"{peak / stock_peak:.2f}", f"{lean_peak:.0f}", f"{lean_peak / stock_peak:.2f}"
     return workload.title, *times, "yes" if ours <= limit * tuned else "NO", *memory
 
 

@@ -17,6 +17,7 @@ from onnx_autodiff.primitives.conv import Windows, operands_of, windows_of
 from onnx_autodiff.targets.images import layouts
 from onnx_autodiff.targets.images.depthwise import Depthwise
 from onnx_autodiff.targets.images.geometry import Form, geometry_of
+from onnx_autodiff.targets.images.masks import make_masks_early
 from onnx_autodiff.targets.images.patches import FewChannels, Patches
 from onnx_autodiff.targets.images.pointwise import Pointwise
 from onnx_autodiff.targets.images.winograd import Winograd
@@ -49,6 +50,7 @@ def lower_convolutions(model: ir.Model) -> None:
 
     wanted = {"Conv", _INPUT_GRAD, _WEIGHT_GRAD, _SUM_TO, *layouts.ELEMENTWISE}
     rewrite(model, [node for node in nodes if operator_name(node) in wanted], "grad", lower)
+    make_masks_early(model)
 
 
 def _computed_from_inputs(graph: ir.Graph) -> set[ir.Value]:

@@ -1,7 +1,7 @@
 """3x3 convolutions by Winograd's minimal filtering, which needs up to four times fewer products.
 
 Along one axis, a tile `d` of the image and a filter `w` give `Aᵀ((G w) * (Bᵀ d))`. Across channels, the product in the
-middle is a matrix product. The filters' transform serves the input's gradient too, and the image's the filters'.
+middle is a matrix product. The image's transform is kept, and serves the filters' gradient too.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from onnx_autodiff.emit.arrays import arange, as_matrix, count, dim, reshape, transpose
+from onnx_autodiff.emit.barrier import after
 from onnx_autodiff.emit.tensor import Tensor, constant, op
 from onnx_autodiff.graph.tensors import Array
 from onnx_autodiff.targets.images.geometry import Axis, Form
@@ -41,7 +42,8 @@ class Winograd(Form):
         """A convolution by the flipped filter. Each tile is flipped instead, before and after."""
         (a, _, b), image = _transforms(self._tile), laid_out(g, CHANNELS_LAST)
         axes = [replace(axis, size=axis.count, count=axis.size, before=2 - axis.before) for axis in self.geometry.axes]
-        products = self._tiles(image, axes, b.T[:, ::-1]) @ self._filters(w)
+        # Transforming the filters again costs little, and keeping them would take four times their memory.
+        products = self._tiles(image, axes, b.T[:, ::-1]) @ self._filters(after(w, image))
         return restored(self._image(products, axes, a.T[::-1], dim(image, 0)), CHANNELS_LAST)
 
     def weight_grad(self, g: Tensor, x: Tensor) -> Tensor:

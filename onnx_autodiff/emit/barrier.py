@@ -1,0 +1,28 @@
+"""A copy that onnxruntime can neither see through nor make early."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from onnx_autodiff.emit.arrays import shape_of
+from onnx_autodiff.emit.tensor import Tensor, constant, op
+from onnx_autodiff.shapes.facts import Facts, unknown_shape
+
+
+def after(x: Tensor, *earlier: Tensor) -> Tensor:
+    """`x`, reshaped to its own sizes joined with an empty slice of each of the others. No element is copied.
+
+    onnxruntime computes the last of `earlier` first.
+    """
+    # The slices' length is left unknown, or our own folding would drop them.
+    empty, flat, zero = Facts(earlier[0].dtype, unknown_shape(1)), constant([-1]), constant([0])
+
+    def nothing_of(y: Tensor) -> Tensor:
+        facts = empty.shaped(empty.shape, y.dtype)
+        vector = y if y.rank == 1 else op.Reshape.outputs([facts], y, flat)[0]
+        return op.Slice.outputs([facts], vector, zero, zero)[0].cast(empty.dtype)
+
+    first, *others = map(nothing_of, earlier)
+    nothing = op.Concat.outputs([empty], first, *others, axis=0)[0] if others else first
+    sizes = op.Concat(shape_of(x), nothing.cast(ir.DataType.INT64), axis=0)
+    return op.Reshape.outputs([x.facts.without_content()], x, sizes, allowzero=1)[0]

@@ -1,0 +1,42 @@
+"""onnxruntime's order of execution is observed behaviour, so it is pinned here."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+
+import onnx_autodiff as ad
+from tests.support.models import parse, random
+
+LAYERS = 6
+
+
+def executed(model, feeds, folder):
+    options = ort.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
+    session = ort.InferenceSession(model.SerializeToString(), options)
+    session.run(None, feeds)
+    return [event["name"] for event in json.loads(Path(session.end_profiling()).read_text()) if event["cat"] == "Node"]
+
+
+@pytest.mark.parametrize("options", [{}, {"optimizer": "sgd"}, {"checkpoint": ["h2", "h4"]}], ids=str)
+def test_each_layer_is_finished_before_the_next_is_begun(options, tmp_path):
+    """The optimizer fuses a Transpose into each weight's gradient, and so moves those to the end of the graph."""
+    layer = "[mix#] m# = MatMul(w#, h#)  a# = Add(m#, b#)  [bend#] h@ = Sin(a#)"
+    body = "\n".join(layer.replace("#", str(i)).replace("@", str(i + 1)) for i in range(LAYERS))
+    weights = {f"{kind}{i}": random(2, 4, size, seed=i) for i in range(LAYERS) for kind, size in (("w", 4), ("b", 3))}
+    source = parse(f"g (float[2, 4, 3] h0) => (float[2, 4, 3] h{LAYERS}) {{ {body} }}", **weights)
+    derived = ad.grad(source, loss="mse", weights="inputs", **options)
+    feeds = ad.initial_state(derived, source) | {"h0": random(2, 4, 3), "target": random(2, 4, 3)}
+    feeds |= {"learning_rate": np.array(0.1, np.float32)} if "optimizer" in options else {}
+    order = executed(derived, feeds, tmp_path)
+
+    def places(*prefixes):
+        return [index for index, name in enumerate(order) if name.startswith(prefixes)]
+
+    for i in range(2, LAYERS):
+        assert max(places(f"mix{i}/grad/MatMul")) < min(places(f"bend{i - 2}/grad/Mul", f"mix{i - 2}/grad/MatMul"))
+    if "checkpoint" in options:
+        assert max(places("bend4/grad/Mul")) < min(places("mix0/again/"))
