@@ -43,10 +43,10 @@ class Sweep:
     def passes(self, node: ir.Node) -> bool:
         return not self._passing.isdisjoint(node.outputs)
 
-    def call(self, node: ir.Node, wanted: Container[object]) -> Call:
+    def call(self, node: ir.Node, wanted: Container[ir.Value]) -> Call:
         return Call(node, self.activity.model, wanted, self._is_finite)
 
-    def pull_back(self, node: ir.Node, incoming: Grads, wanted: Container[object]) -> Contributions:
+    def pull_back(self, node: ir.Node, incoming: Grads, wanted: Container[ir.Value]) -> Contributions:
         """What `node` adds to the gradients of the `wanted` values that it reads."""
         rule = rule_of(node)
         if rule is None:

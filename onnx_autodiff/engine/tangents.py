@@ -10,7 +10,6 @@ import onnx_ir as ir
 
 from onnx_autodiff.emit.arrays import expand
 from onnx_autodiff.emit.builder import Builder, current_builder
-from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.control import add_output, inline, placeholder
 from onnx_autodiff.emit.rewrite import rewrite
 from onnx_autodiff.emit.tensor import Tensor
@@ -24,7 +23,7 @@ from onnx_autodiff.graph.names import origin_of
 from onnx_autodiff.graph.schemas import PRIVATE_DOMAIN
 from onnx_autodiff.graph.scopes import operator_name, walk
 from onnx_autodiff.passes.dce import erase_dead_nodes
-from onnx_autodiff.primitives.registry import GENERAL, GUARDED
+from onnx_autodiff.primitives.registry import lowered
 from onnx_autodiff.rules.linear import FILLS, LINEAR, PRODUCTS, SYMMETRIC, Product, is_linear_primitive
 from onnx_autodiff.rules.registry import NO_GRADIENT, rule_of
 from onnx_autodiff.shapes.facts import Facts, Kind, facts_of
@@ -54,10 +53,6 @@ def lower_unknown_primitives(model: ir.Model, graph: ir.Graph, *, keep_linear: b
         name = operator_name(node)
         is_known = rule_of(node) is not None or name in NO_GRADIENT or (keep_linear and is_linear_primitive(name))
         return node.domain == PRIVATE_DOMAIN and not is_known
-
-    def lowered(n: Call) -> Tensor:
-        forms = (*GUARDED[n.node.op_type], GENERAL[n.node.op_type])
-        return next(result for form in forms if (result := form(n)) is not None)
 
     while nodes := list(filter(is_unknown, walk(graph))):
         rewrite(model, nodes, "grad" if keep_linear else PROBE, lowered)
@@ -89,6 +84,12 @@ def _again(node: ir.Node, replaced: Mapping[int, Tensor | None]) -> list[Tensor]
     return list(map(Tensor, made))
 
 
+def _input(node: ir.Node, index: int) -> ir.Value:
+    value = node.inputs[index]
+    assert value is not None
+    return value
+
+
 def _result_facts(values: Sequence[ir.Value]) -> list[Facts]:
     return [cotangents.cotangent_facts(facts_of(value)) for value in values]
 
@@ -96,8 +97,7 @@ def _result_facts(values: Sequence[ir.Value]) -> list[Facts]:
 def _by_symmetry(sweep: Sweep, node: ir.Node, tangents: Tangents) -> Contributions:
     y, terms = Tensor(node.outputs[0]), []
     for index, tangent in tangents.items():
-        value = node.inputs[index]
-        results = rule_results(sweep.call(node, [value]), [tangent.cast(y.dtype)])
+        results = rule_results(sweep.call(node, [_input(node, index)]), [tangent.cast(y.dtype)])
         terms += [term.cast(y.dtype) for position, term in results if position == index]
     if not terms:
         return []
@@ -108,7 +108,7 @@ def _by_symmetry(sweep: Sweep, node: ir.Node, tangents: Tangents) -> Contributio
 
 def _by_transposing(sweep: Sweep, node: ir.Node, tangents: Tangents) -> Contributions:
     """A rule is linear in its seed, so its gradient by that seed is the tangent, whatever the seed holds."""
-    model, given = current_builder().model, {node.inputs[index]: t for index, t in tangents.items()}
+    model, given = current_builder().model, {_input(node, index): t for index, t in tangents.items()}
     seeds = {y: placeholder(PROBE, _result_facts([y])[0]) for y in node.outputs if y in sweep.activity}
     probe = ir.Graph(list(seeds.values()), [], nodes=[], name=PROBE)
     with Builder(model, probe).active() as builder:

@@ -57,11 +57,11 @@ def guarded_lowering(op_type: str) -> Callable[[_Lowering], _Lowering]:
 
 def lower_primitives(model: ir.Model) -> None:
     while nodes := [node for node in all_nodes(model) if node.domain == PRIVATE_DOMAIN]:
-        rewrite(model, nodes, "grad", _lower)
+        rewrite(model, nodes, "grad", lowered)
     make_portable(model)
 
 
-def _lower(n: Call) -> Tensor:
+def lowered(n: Call) -> Tensor:
     forms = (*GUARDED[n.node.op_type], GENERAL[n.node.op_type])
     return next(result for form in forms if (result := form(n)) is not None)
 

@@ -14,6 +14,7 @@ from onnx_autodiff.graph.scopes import defined_in, name_of, nested
 from onnx_autodiff.graph.tensors import Array
 from onnx_autodiff.prepare.pipeline import prepare
 from onnx_autodiff.shapes.facts import facts_of
+from onnx_autodiff.transforms.derivative_options import TAKEN_BY
 
 _SUFFIX = "_grad"
 
@@ -29,6 +30,7 @@ class Contract:
     exposed: dict[ir.Value, str] = field(default_factory=dict)
     stopped: Sequence[ir.Value] = ()
     straight_through: bool = False
+    is_second_order: bool = False
     overrides: Mapping[str, Array | None] = field(default_factory=dict)  # Of the derived model's feeds. None omits one.
 
 
@@ -37,7 +39,7 @@ def read_contract(source: ir.Model, derived: ir.Model) -> Contract:
     if not transforms or transforms == manifest.read(source):
         return _by_convention(prepare(source), derived)
     transform = transforms[-1]
-    if transform.name != "grad":
+    if transform.name not in ("grad", *TAKEN_BY):
         raise UsageError(f"verify cannot check a model made by '{transform.name}'. Upgrade onnx-autodiff.")
     model = prepare(source, transform.options.get("dim", ()), transform.options.get("input_shape", ()))
     # For --straight-through the reference has formulas of its own (reference/straight_through.py), not the engine's.

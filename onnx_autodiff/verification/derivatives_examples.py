@@ -9,47 +9,22 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.graph.tensors import Array
-from onnx_autodiff.shapes.facts import facts_of
-from onnx_autodiff.training.options import LOSSES
-from onnx_autodiff.verification import formulas
 from onnx_autodiff.verification.objective import Direction
 from onnx_autodiff.verification.reference.interpreter import Interpreter, Record
 from onnx_autodiff.verification.training import Training
-from onnx_autodiff.verification.values import Datum, flatten
-
-Values = Mapping[ir.Value, Datum]
-
-
-class LossTraining(Training):
-    def has_formulas_for(self, axes: Mapping[ir.Value, int]) -> bool:
-        terms = self._forward.terms
-        return bool(terms) and all(term.kind in LOSSES and term.output in axes for term in terms)
-
-    def own_losses(self, values: Values, axes: Mapping[ir.Value, int], count: int) -> Array:
-        forward, losses = self._forward, np.zeros(count)
-        targets = {(y, not facts_of(target).is_float): values[target] for target, y in forward.targets.items()}
-        for term, is_probability in zip(forward.terms, self._is_probability):
-            y, axis = values[term.output], axes[term.output]
-            target = targets[term.target] if term.target else y
-            target_axis = axis - (target.ndim < y.ndim and forward.options.class_axis % y.ndim < axis)
-            pairs = zip(np.split(y, count, axis), np.split(target, count, target_axis))
-            with np.errstate(all="ignore"):
-                each = [
-                    formulas.loss(term.kind, *pair, forward.options, is_probability=is_probability) for pair in pairs
-                ]
-            losses += term.weight * np.array(each)
-        return losses
+from onnx_autodiff.verification.values import flatten
 
 
 class Examples:
     """`recorded` says which axes hold the examples. If that is false, the differences will not match."""
 
-    def __init__(self, recorded: Mapping[str, Any], values: Mapping[str, ir.Value], training: LossTraining | None):
-        self.axes = {values[name]: axis for name, axis in recorded["axes"].items() if name in values}
+    def __init__(self, recorded: Mapping[str, Any], values: Mapping[str, ir.Value], training: Training | None) -> None:
+        self.axes = {values[name]: int(axis) for name, axis in recorded["axes"].items() if name in values}
         self._lead, self._training = values[recorded["lead"]], training
+        self._axis = self.axes[self._lead]
 
     def count(self, record: Record) -> int:
-        return int(record.values[self._lead].shape[self.axes[self._lead]])
+        return int(record.values[self._lead].shape[self._axis])
 
     def objectives(
         self, interpreter: Interpreter, record: Record, seeds: Mapping[ir.Value, Array]

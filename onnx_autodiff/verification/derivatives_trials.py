@@ -36,14 +36,14 @@ class _Malformed(Exception):
 class _Recast(Objective):
     """Another number than the sum of seed times output, near the same run."""
 
-    def __init__(self, plain: Objective, change_near: Callable[[Objective], Change]) -> None:
-        vars(self).update(vars(plain))
+    def __init__(self, interpreter: Interpreter, plain: Objective, change_near: Callable[[Objective], Change]) -> None:
+        super().__init__(interpreter, plain.record, plain.seeds)
         self._plain, self._change_near, self._measure = plain, change_near, change_near(plain)
 
     def neighbours(self, rounding: float, rng: np.random.Generator) -> list[Objective]:
-        return [_Recast(near, self._change_near) for near in self._plain.neighbours(rounding, rng)]
+        return [_Recast(self._interpreter, near, self._change_near) for near in self._plain.neighbours(rounding, rng)]
 
-    def _change(self, direction: Direction, step: float) -> float:
+    def change(self, direction: Direction, step: float) -> float:
         return self._measure(direction, step)
 
 
@@ -70,7 +70,7 @@ class DerivativeTrial(Trial):
         return super().feeds_for(contract) | {ports[name_of(x)]: t for x, t in self._tangents.items() if ports}
 
     def objective(self) -> Objective:
-        return _Recast(super().objective(), self._change_near)
+        return _Recast(self._interpreter, super().objective(), self._change_near)
 
     def claims(self, ports: dict[ir.Value, str], derived: Outputs) -> tuple[list[Claim], dict[ir.Value, Check]]:
         contracted: Outputs = {setting: {} for setting in derived}
@@ -88,14 +88,14 @@ class DerivativeTrial(Trial):
         raise NotImplementedError
 
     def _change_near(self, plain: Objective) -> Change:
-        return plain._change
+        return plain.change
 
     def _along_tangents(self, step: float) -> dict[ir.Value, Array]:
         return {x: step * flatten(as_float(tangent)) for x, tangent in self._tangents.items()}
 
     def _of_examples(self, plain: Objective, shares: Array) -> Change:
         assert self._examples is not None
-        changes = self._examples.objectives(self._interpreter, plain.record, plain._seeds)
+        changes = self._examples.objectives(self._interpreter, plain.record, plain.seeds)
         return lambda direction, step: dot(shares, changes({x: step * d for x, d in direction.items()}))
 
     def _output(self, outputs: Mapping[str, Datum], role: Role, value: ir.Value, *by: ir.Value) -> tuple[str, Datum]:
@@ -139,7 +139,7 @@ class _Jvp(DerivativeTrial):
     def _change_near(self, plain: Objective) -> Change:
         def change(seeds: Direction, step: float) -> float:
             stretch = norm(np.array([norm(seed) / np.sqrt(seed.size or 1) for seed in seeds.values()])) or 1.0
-            return Objective(self._interpreter, plain.record, seeds)._change(tangents, step * stretch) / stretch
+            return Objective(self._interpreter, plain.record, seeds).change(tangents, step * stretch) / stretch
 
         tangents = self._along_tangents(1)
         return change
@@ -166,7 +166,7 @@ class _Hvp(DerivativeTrial):
     def _change_near(self, plain: Objective) -> Change:
         if coarse := sorted(self._interpreter.replayed.get(Evaluator.FLOAT32, ())):
             raise NodeError(f"second differences through {coarse[0]}, which it has only in float32")
-        change = plain._change if self._examples is None else self._of_examples(plain, np.ones_like(self._shares))
+        change = plain.change if self._examples is None else self._of_examples(plain, np.ones_like(self._shares))
 
         def slope_at(offsets: Direction) -> float:
             sides = (self._along_tangents(step) for step in (_INNER_STEP, -_INNER_STEP))

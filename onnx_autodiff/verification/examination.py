@@ -26,6 +26,7 @@ from onnx_autodiff.verification.trial import Outputs, Trial
 from onnx_autodiff.verification.values import Datum, flatten, shape_of
 
 Progress = Callable[[str], None]
+TrialMaker = Callable[[Contract, Interpreter, Feeds, np.random.Generator], Trial]
 
 SOURCE_RUNS = "source runs"
 RUNS = "runs on onnxruntime"
@@ -54,13 +55,16 @@ class Examination:
         overrides: tuple[float | None, float | None],
         rng: np.random.Generator,
         progress: Progress,
+        make_trial: TrialMaker,
     ) -> None:
         self.contract, self._source, self._derived = contract, source, derived
         self._overrides, self._rng, self._progress = overrides, rng, progress
-        self._anchors = anchors
+        self._anchors, self._make_trial = anchors, make_trial
         self._verdicts: dict[ir.Value, list[Check]] = defaultdict(list)
         self._graphs_run: set[ir.Graph] = set()
         self._defaults = default_tolerance(contract.source)
+        if contract.is_second_order:
+            self._defaults = self._defaults.for_second_differences()
         self._interpreter = Interpreter(
             contract.source, contract.stopped, source.runtime, self._defaults.rtol, contract.straight_through
         )
@@ -116,9 +120,6 @@ class Examination:
         where = places(model) if skipped else {}
         return [where[graph] for graph in skipped]
 
-    def new_trial(self, feeds: Feeds) -> Trial:
-        return Trial(self.contract, self._interpreter, feeds, self._rng)
-
     def judge(self, trial: Trial, claims: list[Claim]) -> Judge:
         return Judge(trial.objective(), claims, self.tolerance, self._rng)
 
@@ -129,7 +130,7 @@ class Examination:
             {name_of(v): shape_of(datum) for v, datum in feeds.items() if v not in contract.weights}
         )
         source = {setting: self._source.run(by_name(feeds), setting) for setting in (PLAIN, TUNED)}
-        trial = self.new_trial(feeds)
+        trial = self._make_trial(contract, self._interpreter, feeds, self._rng)
         self._graphs_run |= trial.record.graphs_run
         self._progress(f"{label}: running the derived model")
         budget = self._interpreter.budget.for_derived()

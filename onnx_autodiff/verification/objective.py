@@ -25,26 +25,26 @@ class Slope:
 class Objective:
     def __init__(self, interpreter: Interpreter, record: Record, seeds: Mapping[ir.Value, Array]) -> None:
         self.record = record
-        self._interpreter, self._seeds = interpreter, seeds
+        self._interpreter, self.seeds = interpreter, seeds
         self._outputs = {value: flatten(record.values[value]) for value in seeds}
         self._finite = {value: np.isfinite(y) for value, y in self._outputs.items()}
 
     @property
     def size(self) -> float:
         """How large the terms of the sum are, and so its rounding."""
-        terms = (self._seeds[v][finite] * self._outputs[v][finite] for v, finite in self._finite.items())
+        terms = (self.seeds[v][finite] * self._outputs[v][finite] for v, finite in self._finite.items())
         return float(np.linalg.norm([norm(term) for term in terms]))
 
     @property
     def seed_norm(self) -> float:
-        return float(np.linalg.norm([norm(seed) for seed in self._seeds.values()]))
+        return float(np.linalg.norm([norm(seed) for seed in self.seeds.values()]))
 
     @property
     def has_nan(self) -> bool:
         return any(np.isnan(y).any() for y in self._outputs.values())
 
     def slope(self, direction: Direction, step: float) -> Slope:
-        ahead, behind = (self._change(direction, signed) / signed for signed in (step, -step))
+        ahead, behind = (self.change(direction, signed) / signed for signed in (step, -step))
         return Slope((ahead + behind) / 2, ahead - behind)
 
     def neighbours(self, rounding: float, rng: np.random.Generator) -> list[Objective]:
@@ -55,16 +55,16 @@ class Objective:
         shifts = {value: rounding * _inexact_part(datum, rng) for value, datum in data.items()}
         points = ({v: unflatten(flatten(x) + sign * shifts[v], x) for v, x in data.items()} for sign in (1, -1))
         records = (self._interpreter.record({**self.record.given, **point}, self.record.anchors) for point in points)
-        return [Objective(self._interpreter, record, self._seeds) for record in records]
+        return [Objective(self._interpreter, record, self.seeds) for record in records]
 
-    def _change(self, direction: Direction, step: float) -> float:
+    def change(self, direction: Direction, step: float) -> float:
         values = self._interpreter.replay(self.record, {v: np.float64(step) * d for v, d in direction.items()})
         total = 0.0
         for value, finite in self._finite.items():
             y = flatten(values[value])
             if y.shape != finite.shape:
                 return np.nan
-            total += dot(self._seeds[value][finite], y[finite] - self._outputs[value][finite])
+            total += dot(self.seeds[value][finite], y[finite] - self._outputs[value][finite])
         return total
 
 

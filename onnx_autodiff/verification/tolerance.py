@@ -24,6 +24,10 @@ class Tolerance:
     def overridden(self, rtol: float | None, atol: float | None) -> Tolerance:
         return replace(self, rtol=self.rtol if rtol is None else rtol, atol=atol)
 
+    def for_second_differences(self) -> Tolerance:
+        """They have only what digits the first differences have left."""
+        return replace(self, floor=max(self.floor, 1e-6), resolution=3e-10)
+
     def for_float32_reference(self) -> Tolerance:
         return replace(self, rtol=max(self.rtol, 5e-3), floor=max(self.floor, 1e-4), resolution=3e-6)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -120,6 +120,26 @@ class Training:
                 yield from check.on_made_up_gradients(bench.derived_file(update, "update.onnx"))
 
             yield _check(UPDATE, faults(self._update))
+
+    def has_formulas_for(self, axes: Mapping[ir.Value, int]) -> bool:
+        terms = self._forward.terms
+        return bool(terms) and all(term.kind in LOSSES and term.output in axes for term in terms)
+
+    def own_losses(self, values: Mapping[ir.Value, Datum], axes: Mapping[ir.Value, int], count: int) -> Array:
+        """The loss of each example as a batch of one, from the formulas. `axes` tells where the examples lie."""
+        forward, losses = self._forward, np.zeros(count)
+        targets = {(y, not facts_of(target).is_float): values[target] for target, y in forward.targets.items()}
+        for term, is_probability in zip(forward.terms, self._is_probability):
+            y, axis = values[term.output], axes[term.output]
+            target = targets[term.target] if term.target else y
+            target_axis = axis - (target.ndim < y.ndim and forward.options.class_axis % y.ndim < axis)
+            pairs = zip(np.split(y, count, axis), np.split(target, count, target_axis))
+            with np.errstate(all="ignore"):
+                each = [
+                    formulas.loss(term.kind, *pair, forward.options, is_probability=is_probability) for pair in pairs
+                ]
+            losses += term.weight * np.array(each)
+        return losses
 
     def _target(self, value: ir.Value, output: ir.Value, shape: tuple[int, ...]) -> Array:
         facts, options, rng = facts_of(value), self._forward.options, self._rng

@@ -22,9 +22,9 @@ from onnx_autodiff.transforms.grad import grad
 from onnx_autodiff.verification.anchors import Anchors
 from onnx_autodiff.verification.contract import Contract, contract_of, read_contract
 from onnx_autodiff.verification.data import DataLike, read_data
-from onnx_autodiff.verification.derivatives import examine_derivative, is_derivative
+from onnx_autodiff.verification.derivatives import as_gradients, is_derivative
 from onnx_autodiff.verification.draws import pin_draws
-from onnx_autodiff.verification.examination import Examination, Progress
+from onnx_autodiff.verification.examination import Examination, Progress, TrialMaker
 from onnx_autodiff.verification.files import Bench, check_state, check_validity
 from onnx_autodiff.verification.forward import is_for_training
 from onnx_autodiff.verification.junit import write_junit
@@ -35,6 +35,7 @@ from onnx_autodiff.verification.report import Check, Report, Status
 from onnx_autodiff.verification.runtime import CPU, ModelFile, RunError, Runtime
 from onnx_autodiff.verification.tolerance import check_overrides
 from onnx_autodiff.verification.training import Training, check_record, check_update
+from onnx_autodiff.verification.trial import Trial
 from onnx_autodiff.verification.update import UPDATE_RTOL
 
 # Never `rules`: a file's metadata must not name code to run.
@@ -111,8 +112,6 @@ def _examine(
         check_record(derived, transform)
     if transform is not None and transform.options.get("split") == "update":
         return Report((check_update(derived, files[1], rng),), (), UPDATE_RTOL, {}, (), (), ())
-    if transform is not None and is_derivative(transform):
-        return _report(*examine_derivative(source, derived, files, bench, data, overrides), [], strict)
     training = Training(source, derived, rng) if transform is not None and is_for_training(transform) else None
     if training is None:
         contract, forward, gradient, examined = read_contract(source, derived), source, derived, files
@@ -120,6 +119,9 @@ def _examine(
         contract, forward, gradient = training.contract, training.forward, training.gradient
         gradient_file = files[1] if gradient is derived else bench.derived_file(gradient, "gradient.onnx")
         examined = bench.source_file(forward, "forward.onnx"), gradient_file
+    make_trial: TrialMaker = Trial
+    if transform is not None and is_derivative(transform):
+        contract, make_trial = as_gradients(contract, transform, training)
     checks = check_state(contract, derived)
     expand_foreign(contract.source)
     pin_draws(contract.source, bench.seed)
@@ -127,14 +129,14 @@ def _examine(
     given |= {} if data is None else read_data(data, contract.source.graph)
 
     anchors = Anchors(contract.source, gradient, lambda revealing: bench.derived_file(revealing, "revealing.onnx"))
-    examination = Examination(contract, *examined, anchors, overrides, rng, bench.tell)
+    examination = Examination(contract, *examined, anchors, overrides, rng, bench.tell, make_trial)
     examination.run(given, training.target_maker(bench) if training else None)
     if training is not None and examination.latest is not None:
         bench.tell("checking the loss and the update")
         checks += training.checks(*examination.latest, examination.tolerance.rtol, (*files, examined[1]), bench)
 
     suspects: list[str] = []
-    if examination.failure is not None and transform is not None:
+    if examination.failure is not None and transform is not None and not is_derivative(transform):
         options = {name: transform.options[name] for name in _SHAPING_OPTIONS if name in transform.options}
 
         def derive(wrt: list[str]) -> tuple[Contract, ModelFile]:
