@@ -109,7 +109,7 @@ class Branches:
             windows = {name: node.attributes[name] for name in _WINDOW_ATTRIBUTES if name in node.attributes}
             change = emit("Conv", emit("Mul", emit("Conv", x, down, **windows), scale), up)
         else:
-            if node.op_type == "Gemm" and node.attributes.get_int("transA" if site.index else "transB", 0):
+            if node.op_type == "Gemm" and node.attributes.get_int("transA" if site.index else "transB", 0) != 0:
                 x = emit("Transpose", x, perm=[1, 0])
             first, second = (down, up) if is_like_first else (up, down)
             if is_like_first == bool(site.index):
@@ -120,6 +120,8 @@ class Branches:
         y, unadapted = last.outputs[0], ir.Value(name=self._names.claim(f"{last.outputs[0].name}/base"))
         replace_output(last, y, unadapted)
         made.append(ir.Node("", "Add", [unadapted, change], outputs=[y], name=f"{origin_of(node)}/lora/Add"))
+        for new in made:
+            new.metadata_props.update(node.metadata_props)  # The branch belongs to the same PyTorch module.
         graph_of(last).insert_after(last, made)
 
     def _store(self, name: str, array: Array) -> ir.Value:

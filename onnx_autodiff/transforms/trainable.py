@@ -102,10 +102,13 @@ def _matches(selector: str, catalogue: Catalogue, aliases: Mapping[str, list[str
     ]
     try:
         selected = catalogue.select(selector, "--lora", catalogue.weights)
-    except UsageError:
-        if not quantized:
-            raise
-        selected = []
+    except UsageError as error:
+        if quantized:
+            return quantized
+        if aliases:
+            known = some(known_as[-1] for known_as in aliases.values())
+            raise UsageError(f"{error} The quantized weights answer to {known}.") from error
+        raise
     # The scales of a quantized weight share its module, and are not worth listing as skipped.
     return [*(name_of(value) for value in selected if not quantized or value in catalogue.weights), *quantized]
 

@@ -1,5 +1,6 @@
 """distilgpt2 as ONNX files, in float32 and with 4-bit weights. PyTorch is imported only where it is needed."""
 
+import logging
 from pathlib import Path
 
 import numpy as np
@@ -48,6 +49,7 @@ def quantize(source, path):
     """onnxruntime's quantizer takes only MatMul, so each Gemm is first spelled out."""
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
+    logging.getLogger(MatMulNBitsQuantizer.__module__).setLevel(logging.WARNING)
     model = ir.load(source)
     for gemm in [node for node in model.graph if node.op_type == "Gemm"]:
         x, weight, bias = gemm.inputs
