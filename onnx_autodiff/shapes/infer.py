@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnx_autodiff.errors import Unsupported
 from onnx_autodiff.graph.attributes import Attributes
 from onnx_autodiff.graph.limits import MAX_RANK
-from onnx_autodiff.graph.scopes import name_of, operator_name
+from onnx_autodiff.graph.scopes import name_of, operator_name, subgraphs
 from onnx_autodiff.shapes.dims import Dim, fresh
 from onnx_autodiff.shapes.facts import Facts, facts_of, of_tensor, of_type, seen_from_outside, set_facts, unknowns_of
 from onnx_autodiff.shapes.standard import ask_onnx
@@ -87,6 +87,27 @@ def infer_node(node: ir.Node, model: ir.Model) -> None:
 def mark_variable(value: ir.Value) -> None:
     """From the next inference on, nothing relies on the numbers stored for `value`."""
     value.meta[_VARIABLE] = True
+
+
+def try_to_mark_variable(value: ir.Value, model: ir.Model) -> bool:
+    """Forget the numbers of `value` at once, if no other fact rests on them. Returns whether they are now unknown."""
+    facts, readers = facts_of(value), value.consumers()
+    if facts.content is None:
+        return True
+    if value.is_graph_output() or any(subgraphs(node) or node.op_identifier() in model.functions for node in readers):
+        return False
+    before = {output: facts_of(output) for node in readers for output in node.outputs}
+    set_facts(value, facts.without_content())
+    for node in readers:
+        infer_node(node, model)
+    is_idle = all(facts_of(output).same_as(known) for output, known in before.items())
+    for output, known in before.items():
+        set_facts(output, known)
+    if is_idle:
+        mark_variable(value)
+    else:
+        set_facts(value, facts)
+    return is_idle
 
 
 def _record(value: ir.Value, facts: Facts) -> None:

@@ -15,6 +15,7 @@ from onnx_autodiff.passes.schedule import join_sinks
 from onnx_autodiff.passes.shape_reads import read_sizes_early
 from onnx_autodiff.passes.signed_levels import shield_signed_levels
 from onnx_autodiff.passes.transposed_levels import store_levels_transposed
+from onnx_autodiff.passes.transposed_weights import read_weights_in_place
 from onnx_autodiff.primitives.registry import lower_primitives
 from onnx_autodiff.targets.images import lower_convolutions
 from onnx_autodiff.targets.sparse import join_sparse_terms
@@ -27,6 +28,7 @@ def finish(model: ir.Model, gradients: Mapping[ir.Value, ir.Value]) -> None:
     lower_convolutions(model)
     lower_primitives(model)
     store_levels_transposed(model)
+    read_weights_in_place(model)
     shield_signed_levels(model)
     avoid_pitfalls(model)
     read_sizes_early(model)

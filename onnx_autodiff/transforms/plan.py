@@ -21,7 +21,7 @@ from onnx_autodiff.prepare.weights import NotAWeight
 from onnx_autodiff.primitives.stop import stop_gradient
 from onnx_autodiff.rules.files import load_rules
 from onnx_autodiff.shapes.facts import facts_of
-from onnx_autodiff.shapes.infer import mark_variable
+from onnx_autodiff.shapes.infer import mark_variable, try_to_mark_variable
 from onnx_autodiff.training.homes import fingerprint
 from onnx_autodiff.training.mode import Mode
 from onnx_autodiff.training.objective import add_loss, parse_terms
@@ -154,7 +154,7 @@ class Plan:
 
 def _analyse(model: ir.Model, wrt: list[ir.Value], of: list[ir.Value]) -> Activity:
     # A value that is differentiated may be changed, so nothing may take its stored numbers for granted.
-    if known := [value for value in wrt if facts_of(value).content is not None]:
+    if known := [value for value in wrt if not try_to_mark_variable(value, model)]:
         for value in Activity(model, model.graph, known, of).useful.intersection(known):
             mark_variable(value)
         refresh_facts(model)
