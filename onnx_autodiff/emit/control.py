@@ -78,9 +78,12 @@ def loop(
     if carried is None:
         carried = [x.facts.without_content() if x.facts.kind is Kind.TENSOR else _any(x.facts) for x in initial]
 
+    emitted: list[Tensor] = []
+
     def body(i: Tensor, going: Tensor, *carries: Tensor) -> list[Tensor]:
         following, rows = step(i, list(carries))
-        return [going, *following, *rows]
+        emitted.extend(rows)
+        return [going, *following, *dict.fromkeys(rows)]  # A row that is given twice is stacked once.
 
     controls = [placeholder("trip", Facts(ir.DataType.INT64, ())), placeholder("going", Facts(ir.DataType.BOOL, ()))]
     graph = build_graph("body", [*controls, *(placeholder("carry", facts) for facts in carried)], body)
@@ -96,7 +99,8 @@ def loop(
     node = results[0].value.producer()
     if is_steady and node is not None:
         node.meta[STEADY_CARRIES] = True
-    return results[: len(initial)], results[len(initial) :]
+    stacks = dict(zip(dict.fromkeys(emitted), results[len(initial) :]))
+    return results[: len(initial)], [stacks[row] for row in emitted]
 
 
 def map_sequences(function: Callable[..., Tensor], *sequences: Tensor, dtype: ir.DataType | None = None) -> Tensor:

@@ -11,6 +11,7 @@ from onnx import numpy_helper
 
 from onnx_autodiff.errors import FileError
 from onnx_autodiff.graph.limits import check_sparse
+from onnx_autodiff.graph.lineage import keep_lineage
 from onnx_autodiff.graph.schemas import PRIVATE_DOMAIN
 from onnx_autodiff.graph.scopes import all_graphs
 from onnx_autodiff.graph.screen import screen
@@ -27,9 +28,11 @@ def from_proto(proto: onnx.ModelProto) -> ir.Model:
             spelled = declared.SerializeToString().hex()
             declared.opaque_type.domain, declared.opaque_type.name = PRIVATE_DOMAIN, spelled
     try:
-        return ir.serde.deserialize_model(proto)
+        model = ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:
         raise FileError(f"the model is malformed: {_root_cause(error)}. Export it again.") from error
+    keep_lineage(proto, model)
+    return model
 
 
 def to_proto(model: ir.Model) -> onnx.ModelProto:

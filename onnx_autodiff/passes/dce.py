@@ -25,7 +25,7 @@ def erase_dead_nodes(graph: ir.Graph) -> None:
         if not any(map(is_used, node.outputs)):
             erase(node)
         elif inner := subgraphs(node):
-            _drop_unused_outputs(node, inner)
+            _drop_unused_outputs(_drop_idle_carries(node, inner[0]) if operator_name(node) == "Loop" else node, inner)
             for subgraph in inner:
                 erase_dead_nodes(subgraph)
     for name, value in list(graph.initializers.items()):
@@ -33,11 +33,29 @@ def erase_dead_nodes(graph: ir.Graph) -> None:
             del graph.initializers[name]
 
 
+def _drop_idle_carries(loop: ir.Node, body: ir.Graph) -> ir.Node:
+    """Those that the body only hands on, and that nothing reads afterwards."""
+
+    def is_idle(index: int) -> bool:
+        before, after = body.inputs[2 + index], body.outputs[1 + index]
+        copy = after.producer()
+        is_handed_on = copy is not None and copy.op_type == "Identity" and list(before.consumers()) == [copy]
+        is_read = is_used(loop.outputs[index]) or after.uses() or before.is_graph_output()
+        return is_handed_on and not is_read
+
+    idle = [index for index in range(min(len(body.inputs) - 2, len(loop.outputs))) if is_idle(index)]
+    for index in reversed(idle):
+        body.inputs.pop(2 + index)
+        body.outputs.pop(1 + index)
+    inputs = [value for index, value in enumerate(loop.inputs) if index - 2 not in idle]
+    return rewire(loop, inputs, [v for index, v in enumerate(loop.outputs) if index not in idle]) if idle else loop
+
+
 def _drop_unused_outputs(node: ir.Node, bodies: list[ir.Graph]) -> None:
     operator = operator_name(node)
     if operator not in ("If", "Loop"):
         return
-    # A Loop's carries stay, and its body returns the condition first.
+    # A Loop's other carries stay, and its body returns the condition first.
     first, offset = (len(node.inputs) - 2, 1) if operator == "Loop" else (0, 0)
     unused = [index for index in range(first, len(node.outputs)) if not is_used(node.outputs[index])]
     for index in reversed(unused):

@@ -15,6 +15,7 @@ from onnx_autodiff.emit.arrays import (
     positions,
     product,
     reshape,
+    same_shape,
     shape_of,
     vector,
     widened,
@@ -72,6 +73,8 @@ def _one_row(n: Call) -> Tensor | None:
         return None
     axis = n.int("axis")
     size = op.Gather(sizes, [axis])
+    if size.numbers == [1]:
+        return op.Unsqueeze(updates, [axis])
     index = reshape(indices.cast(INT64), 1) % size
     return op.Pad(op.Unsqueeze(updates, [axis]), vector(index, size - index - 1), None, [axis])
 
@@ -112,6 +115,8 @@ def _by_padding(n: Call) -> Tensor | None:
     g, starts, _, axes, steps, sizes = n.inputs
     if steps.numbers is None or set(steps.numbers) != {1}:
         return None
+    if same_shape(g, n.output):
+        return g
     whole = op.Gather(sizes, axes)
     before = op.Min(op.Max(op.Where(starts < 0, starts + whole, starts), 0), whole)
     return op.Pad(g, vector(before, whole - before - op.Gather(shape_of(g), axes)), None, axes)
