@@ -32,7 +32,7 @@ from onnx_autodiff.strategy import Strategy
 from onnx_autodiff.transforms.derivative_options import TAKEN_BY, DerivativeOptions
 from onnx_autodiff.transforms.grad import add_ports, like, record_of, seeds_of
 from onnx_autodiff.transforms.jacobians import Jacobians
-from onnx_autodiff.transforms.per_example import Batch, separate_examples
+from onnx_autodiff.transforms.per_example import BATCHED, Batch, separate_examples
 from onnx_autodiff.transforms.plan import Plan
 from onnx_autodiff.transforms.summary import Summary, summarise
 
@@ -95,7 +95,7 @@ def build_derivative(command: str, source: ModelLike, keywords: Mapping[str, obj
     model, interface, summary, record = plan.model, plan.interface, summarise(plan), record_of(plan, options)
     add_ports(plan, options)
     inline_calls(model, keeps=rule_of)
-    batch = separate_examples(plan, "--batched", takes_losses=command == "hessian") if options.batched else None
+    batch = separate_examples(plan, BATCHED, takes_losses=command == "hessian") if options.batched else None
     with Builder(model, model.graph).active():
         _WRITERS[command](_Job(plan, options, batch))
     targets.finish(model, {}, options.target)

@@ -30,7 +30,7 @@ from onnx_autodiff.strategy import Strategy
 from onnx_autodiff.training.step import LossScale
 from onnx_autodiff.transforms.activations import Activations
 from onnx_autodiff.transforms.options import GradOptions
-from onnx_autodiff.transforms.per_example import separate_examples
+from onnx_autodiff.transforms.per_example import PER_SAMPLE, separate_examples
 from onnx_autodiff.transforms.per_sample import add_per_sample_gradients
 from onnx_autodiff.transforms.plan import Plan
 from onnx_autodiff.transforms.split import split_step
@@ -138,7 +138,7 @@ def _per_sample(
         raise UsageError(f"--per-sample does not go with {other}. Leave out one or the other.")
     model, interface = plan.model, plan.interface
     inline_calls(model, keeps=rule_of)
-    batch = separate_examples(plan, "--per-sample", takes_losses=True)
+    batch = separate_examples(plan, PER_SAMPLE, takes_losses=True)
     engine = Differentiator(expand_active(model, model.graph, plan.wrt, batch.results), Strategy(options.stitch))
     with Builder(model, model.graph).active():
         add_per_sample_gradients(engine.sweep, batch, list(seeds_of(plan, options)), plan.wrt, interface)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -25,6 +25,8 @@ from onnx_autodiff.prepare.pipeline import refresh_facts
 from onnx_autodiff.shapes.dims import exact_quotient
 from onnx_autodiff.shapes.facts import facts_of
 from onnx_autodiff.transforms.plan import Plan
+
+BATCHED, PER_SAMPLE = "--batched", "--per-sample"
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class Batch:
 def separate_examples(plan: Plan, option: str, *, takes_losses: bool) -> Batch:
     """Calls must have been inlined."""
     model = plan.model
-    entry = find_examples(_data_inputs(plan), option)
+    entry = find_examples(_data_inputs(plan, first=plan.wrt if option == BATCHED else ()), option)
     if entry.size == 1:
         return Batch(option, entry, _layouts_of_one(plan, entry), plan.of)
     entry = tie_batch_sizes(model, entry)
@@ -107,12 +109,12 @@ def _layouts_of_one(plan: Plan, entry: Entry) -> dict[ir.Value, Layout]:
     return {**{value: Along(shape.index(1)) for value, shape in shapes.items() if 1 in shape}, **entry.layouts}
 
 
-def _data_inputs(plan: Plan) -> list[ir.Value]:
-    """The inputs that are no weights, those of `wrt` first."""
+def _data_inputs(plan: Plan, first: Container[ir.Value]) -> list[ir.Value]:
+    """The inputs that are no state."""
     state = {*manifest.state_inputs(plan.model).values()}
     state |= {port.name for port in plan.interface.inputs if port.role in manifest.STATE_ROLES}
     inputs = [value for value in plan.model.graph.inputs if not value.is_initializer() and value.name not in state]
-    return sorted(inputs, key=lambda value: value not in plan.wrt)
+    return sorted(inputs, key=lambda value: value not in first)
 
 
 def _expand_everything(model: ir.Model) -> None:

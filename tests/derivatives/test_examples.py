@@ -132,6 +132,13 @@ def test_each_row_is_the_gradient_of_that_example_alone(batch, sizes):
         np.testing.assert_allclose(results[name], np.reshape(rows, (batch, *shape)), rtol=1e-4, atol=1e-5)
 
 
+def test_a_weight_that_the_source_takes_as_an_input_is_shared():
+    model = parse("g (float[5, 3] x, float[3, 2] w) => (float[5, 2] y) { y = MatMul(x, w) }")
+    x, seed = random(5, 3), random(5, 2)
+    rows = run(ad.grad(model, wrt="w", per_sample=True), x=x, w=random(3, 2), y_grad=seed)["w_grad"]
+    np.testing.assert_allclose(rows, x[:, :, None] * seed[:, None, :], rtol=1e-6)
+
+
 LABELS = np.array([[0, 1, 2, 3], [2, -100, -100, 1], [-100, -100, -100, 3], [1, 1, 0, 2]])
 
 
