@@ -2,9 +2,11 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 import onnx_autodiff as ad
+from onnx_autodiff.passes.unpacked import leave_matrices_unpacked
 from onnx_autodiff.transforms.grad import build_gradient
 from onnx_autodiff.transforms.options import GradOptions
 from tests.support.models import as_proto, input_names, op_types, parse, random, run
@@ -31,6 +33,12 @@ LAYERS = {
         "d = DequantizeLinear(w_quantized, s)  y = MatMul(x, d)",
         (5, 16),
         {"w_quantized": INTEGERS.astype(np.int8), "s": np.float32(0.01)},
+        False,
+    ),
+    "rounded as it is read": (
+        "q = QuantizeLinear(w, s)  d = DequantizeLinear(q, s)  y = MatMul(x, d)",
+        (5, 4),
+        {"w": abs(random(4, 3)), "s": np.float32(0.1)},
         False,
     ),
     "MatMulNBits": (
@@ -62,6 +70,46 @@ def test_training_and_export(nodes, shape, stored, merges, opset):
     onnx.checker.check_model(exported, full_check=True)
     assert (op_types(exported) == op_types(source)) == merges and exported.opset_import == source.opset_import
     np.testing.assert_allclose(run(exported, x=x)["y"], steps(0, x=x, target=before)["y"], atol=1e-4)
+
+
+def dynamically_quantized(product, levels):
+    return (
+        f"""q, x_scale, x_zero = DynamicQuantizeLinear(x)  whole = {product}(q, w_quantized, x_zero)
+        real = Cast<to = 1>(whole)  both = Mul(x_scale, s)  y = Mul(real, both)""",
+        levels,
+    )
+
+
+# The nodes, the levels, the shape of x, and what an adapter adds to y.
+INTEGER_LAYERS = {
+    "MatMulInteger": (*dynamically_quantized("MatMulInteger", INTEGERS), (5, 16), "ni,ri,or->no"),
+    "ConvInteger": (*dynamically_quantized("ConvInteger", INTEGERS.T[..., None]), (5, 16, 2), "nit,rik,ork->not"),
+    "fused": ("y = com.microsoft.DynamicQuantizeMatMul(x, w_quantized, s)", INTEGERS, (5, 16), "ni,ri,or->no"),
+}
+
+
+@pytest.mark.parametrize(("nodes", "levels", "shape", "formula"), INTEGER_LAYERS.values(), ids=INTEGER_LAYERS)
+def test_an_adapter_goes_around_a_product_of_integers(nodes, levels, shape, formula):
+    text, x = f"g (float{list(shape)} x) => (float[{', '.join('?' * len(shape))}] y) {{ {nodes} }}", random(*shape)
+    source = parse(text, w_quantized=levels.astype(np.uint8), s=np.float32(0.01))
+    derived = ad.grad(source, lora="w", weights="inputs")
+    state = ad.initial_state(derived, source)
+    down, up = state["w_quantized.lora_A"], random(*state["w_quantized.lora_B"].shape)
+    state["w_quantized.lora_B"] = up
+    expected = run(source, x=x)["y"] + 16 / 8 * np.einsum(formula, x, down, up)
+    np.testing.assert_allclose(run(derived, state, x=x, y_grad=expected)["y"], expected, atol=1e-4)
+    np.testing.assert_allclose(run(ad.export(source, state), x=x)["y"], expected, atol=1e-4)
+
+
+def test_a_quantized_weight_answers_to_its_modules():
+    nodes, shape, stored, _ = LAYERS["MatMulNBits"]
+    source = parse(f"g (float{list(shape)} x) => (float[2, 5, 3] y) {{ {nodes} }}", **stored)
+    source.graph.node[0].name = "/layer.0/attention/query/MatMul_Q4"
+    for selector in ("w", "*query*", "layer.0", "layer.0.attention.query.weight"):
+        _, summary = build_gradient(source, GradOptions.of_keywords(lora=selector))
+        assert [info.name for info in summary.wrt] == ["w_Q4.lora_A", "w_Q4.lora_B"] and not summary.skipped
+    with pytest.raises(ad.UsageError, match=r"matches nothing.*'layer.0.attention.query.weight'"):
+        ad.grad(source, lora="layer.1")
 
 
 BLOCK = parse(
@@ -109,3 +157,61 @@ def test_a_decoder_needs_no_caches():
         fed = {"past_key_values.0.key": past}
         got = run(derived, fed if past.size else {}, ids=ids, target=ids)["logits"]
         np.testing.assert_allclose(got, run(source, fed, ids=ids)["logits"], atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(4,), (5, 4), (2, 5, 4), (2, 0, 4)])
+def test_a_tied_head_is_not_transposed(shape):
+    nodes = "h = MatMul(x, w)  same = Identity(table)  t = Transpose(same)  y = MatMul(h, t)"
+    sizes, free = ", ".join("ABC"[: len(shape)]), ", ".join("?" * len(shape))
+    source = parse(f"g (float[{sizes}] x) => (float[{free}] y) {{ {nodes} }}", w=random(4, 4), table=random(7, 4))
+    derived, x, seed = as_proto(ad.grad(source, lora="w", wrt="x")), random(*shape), random(*shape[:-1], 7)
+    assert {node.op_type for node in derived.graph.node if "table" in node.input} == {"Gemm"}
+    got, whole = run(derived, x=x, y_grad=seed), random(4, 4) @ random(7, 4).T
+    np.testing.assert_allclose(got["y"], x @ whole, atol=1e-4)
+    np.testing.assert_allclose(got["x_grad"], seed @ whole.T, atol=1e-4)
+
+
+def test_a_cache_may_stack_keys_and_values():
+    source = parse(
+        """g (float[B, 1, T, 4] x, float[2, B, 1, P, 4] past_0) => (float[B, 1, ?, 4] y) <int64 first = {0}> {
+            k = MatMul(x, w)  keys = Gather(past_0, first)  y = Concat<axis = 2>(keys, k) }""",
+        w=random(4, 4),
+    )
+    x = random(3, 1, 5, 4)
+    np.testing.assert_allclose(run(ad.grad(source, loss="sum", lora="w"), x=x)["y"], x @ random(4, 4), atol=1e-5)
+
+
+def test_freezing_a_module_freezes_its_adapter():
+    source = parse(
+        "g (float[N, 4] x) => (float[N, 3] y) { h = MatMul(x, v)  y = MatMul(h, w) }", v=random(4, 4), w=random(4, 3)
+    )
+    source.graph.node[1].metadata_props.add(key="pkg.torch.onnx.name_scopes", value="['', 'head', 'linear']")
+    _, summary = build_gradient(source, GradOptions.of_keywords(lora="@weights", freeze="head"))
+    assert [info.name for info in summary.wrt] == ["v.lora_A", "v.lora_B"]
+
+
+def test_a_quantized_weight_answers_to_the_parameter_that_it_came_from():
+    nodes, shape, stored, _ = LAYERS["MatMulNBits"]
+    source = parse(f"g (float{list(shape)} x) => (float[2, 5, 3] y) {{ {nodes} }}", **stored)
+    removed = source.graph.value_info.add(name="w")
+    removed.metadata_props.add(key="pkg.onnxscript.optimizer.folded_from", value="['layers.0.q_proj.weight']")
+    _, summary = build_gradient(source, GradOptions.of_keywords(lora="*.q_proj"))
+    assert [info.name for info in summary.wrt] == ["w_Q4.lora_A", "w_Q4.lora_B"]
+
+
+def test_an_unpacked_matrix_need_not_be_fed():
+    derived, x, seed = ad.grad(ir.from_proto(BLOCK), lora="w"), random(5, 4), random(5, 3)
+    expected = run(derived, x=x, y_grad=seed)
+    leave_matrices_unpacked(derived)
+    assert "w" in input_names(derived) and "gain" not in input_names(derived)
+    for name, array in run(derived, x=x, y_grad=seed).items():
+        np.testing.assert_allclose(array, expected[name], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"), [("w.lora_A", ()), ("w.lora_A", (0, 4)), ("w.lora_B", (3, 2)), ("optimizer.lora_alpha", (2,))]
+)
+def test_export_refuses_a_misshapen_adapter(name, shape):
+    state = ad.initial_state(ad.grad(BLOCK, lora="w", weights="inputs"), BLOCK)
+    with pytest.raises(ad.UsageError, match=name):
+        ad.export(BLOCK, state | {name: np.zeros(shape, np.float32)})
