@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.rewrite import rewrite
 from onnx_autodiff.emit.tensor import Tensor
+from onnx_autodiff.graph.names import TRANSPOSED
 from onnx_autodiff.graph.schemas import PRIVATE_DOMAIN
 from onnx_autodiff.graph.scopes import all_nodes, operator_name, reads
 from onnx_autodiff.primitives.conv import Windows, operands_of, windows_of
@@ -50,7 +51,8 @@ def lower_convolutions(model: ir.Model) -> None:
 
     wanted = {"Conv", _INPUT_GRAD, _WEIGHT_GRAD, _SUM_TO, *layouts.ELEMENTWISE}
     rewrite(model, [node for node in nodes if operator_name(node) in wanted], "grad", lower)
-    make_masks_early(model)
+    if any(TRANSPOSED in node.metadata_props for node in model.graph):
+        make_masks_early(model)
 
 
 def _computed_from_inputs(graph: ir.Graph) -> set[ir.Value]:

@@ -1,4 +1,4 @@
-"""Making a Clip's mask in the forward pass, so that a byte for each element is kept in place of the Clip's input."""
+"""Making the masks of Relu and Clip in the forward pass, so that a byte for each element is kept, and not a float."""
 
 from __future__ import annotations
 
@@ -8,23 +8,38 @@ import onnx_ir as ir
 
 from onnx_autodiff.emit.barrier import after
 from onnx_autodiff.emit.builder import Builder
-from onnx_autodiff.emit.tensor import Tensor
+from onnx_autodiff.emit.tensor import Tensor, op
+from onnx_autodiff.graph.edit import erase, redirect
 from onnx_autodiff.graph.names import ORIGIN
 
 
 def make_masks_early(model: ir.Model) -> None:
-    """onnxruntime runs a node only when another needs it, so the Clip's readers are made to wait for the mask."""
-    graph = model.graph
-    for clip, following in itertools.pairwise(list(graph)):
-        y = clip.outputs[0]
-        tests = y.consumers() if clip.op_type == "Clip" and ORIGIN in clip.metadata_props else ()
-        mask = next((n for n in tests if n.op_type == "Equal" and n.inputs[0] is clip.inputs[0]), None)
-        if mask is not None and mask.graph is graph and mask is not following:
-            readers = [use for use in y.uses() if use.node is not mask]
-            graph.insert_after(clip, mask)
-            with Builder(model, graph).active() as builder:
-                builder.cursor = following
-                builder.work_for(clip, "grad")
-                waiting = after(Tensor(y), Tensor(mask.outputs[0]))
-            for reader, index in readers:
-                reader.replace_input_with(index, waiting.value)
+    """onnxruntime runs a node only when another needs it, so the activation's readers are made to wait for the mask."""
+    builder = Builder(model, model.graph)
+    for node, following in itertools.pairwise(list(model.graph)):
+        readers = node.outputs[0].consumers() if node.op_type in ("Relu", "Clip") else ()
+        late = next((reader for reader in readers if _is_mask_of(node, reader)), None)
+        if late is None or late is following or following.graph is None:
+            continue
+        x, y = (Tensor(value) for value in (node.inputs[0], node.outputs[0]) if value is not None)
+        uses = [use for use in y.value.uses() if use.node is not late]
+        builder.cursor = following
+        builder.work_for(node, "grad")
+        with builder.active():
+            mask = y > 0 if node.op_type == "Relu" else op.Equal(x, y)
+            waiting = after(y, mask)
+        for reader, index in uses:
+            reader.replace_input_with(index, waiting.value)
+        redirect(late.outputs[0], mask.value)
+        erase(late)
+
+
+def _is_mask_of(activation: ir.Node, test: ir.Node) -> bool:
+    if ORIGIN not in test.metadata_props or test.graph is not activation.graph or test.outputs[0].is_graph_output():
+        return False
+    match activation.op_type, test.op_type, test.inputs:
+        case "Relu", "Greater", (_, ir.Value() as bound):
+            return Tensor(bound).rank == 0 and Tensor(bound).numbers == [0]
+        case "Clip", "Equal", (x, _):
+            return x is activation.inputs[0]
+    return False

@@ -34,7 +34,9 @@ class Winograd(Form):
 
     def forward(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
         (a, _, b), image, axes = _transforms(self._tile), laid_out(x, CHANNELS_LAST), self.geometry.axes
-        products = self._tiles(image, axes, b.T) @ transpose(self._filters(w), [0, 2, 1])
+        # onnxruntime computes the later operand first. Were that the filters, it would hold those of every layer.
+        filters = transpose(self._filters(as_matrix(w, 2)), [0, 2, 1])
+        products = self._tiles(image, axes, b.T) @ filters
         y = self._image(products, axes, a.T, dim(image, 0))
         return restored(y if bias is None else y + bias, CHANNELS_LAST)
 
@@ -43,7 +45,7 @@ class Winograd(Form):
         (a, _, b), image = _transforms(self._tile), laid_out(g, CHANNELS_LAST)
         axes = [replace(axis, size=axis.count, count=axis.size, before=2 - axis.before) for axis in self.geometry.axes]
         # Transforming the filters again costs little, and keeping them would take four times their memory.
-        products = self._tiles(image, axes, b.T[:, ::-1]) @ self._filters(after(w, image))
+        products = self._tiles(image, axes, b.T[:, ::-1]) @ self._filters(after(as_matrix(w, 2), image))
         return restored(self._image(products, axes, a.T[::-1], dim(image, 0)), CHANNELS_LAST)
 
     def weight_grad(self, g: Tensor, x: Tensor) -> Tensor:
@@ -62,12 +64,10 @@ class Winograd(Form):
         """On a small image the filters' transform is most of the work, and a small tile keeps that small."""
         return 4 if self._shortest > 8 else 2
 
-    def _filters(self, w: Tensor) -> Tensor:
-        """[points, filters, channels]"""
-        filtering, (filters, channels, *_) = _transforms(self._tile)[1], self.geometry.weight_shape
-        return reshape(
-            op.Gemm(filtering, reshape(w, filters * channels, 9), transB=1), len(filtering), filters, channels
-        )
+    def _filters(self, rows: Tensor) -> Tensor:
+        """[points, filters, channels], from a row of taps for each filter and channel."""
+        filtering = _transforms(self._tile)[1]
+        return reshape(op.Gemm(filtering, rows, transB=1), len(filtering), self.geometry.weight_shape[:2])
 
     def _tiles(self, image: Tensor, axes: Sequence[Axis], transform: Array) -> Tensor:
         """[points, tiles, channels]"""
