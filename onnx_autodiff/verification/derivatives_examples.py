@@ -12,7 +12,7 @@ from onnx_autodiff.graph.tensors import Array
 from onnx_autodiff.verification.objective import Direction
 from onnx_autodiff.verification.reference.interpreter import Interpreter, Record
 from onnx_autodiff.verification.training import Training
-from onnx_autodiff.verification.values import flatten
+from onnx_autodiff.verification.values import dot, flatten
 
 
 class Examples:
@@ -31,6 +31,8 @@ class Examples:
     ) -> Callable[[Direction], Array]:
         """A function from offsets to how much each example's objective changes."""
         count, training = self.count(record), self._training
+        if not count:
+            return lambda offsets: np.zeros(0)
         losses = [y for y in seeds if y not in self.axes]
         by_formula = training if training is not None and training.has_formulas_for(self.axes) else None
         alone = [] if by_formula or not losses else self._alone(interpreter, record)
@@ -45,7 +47,7 @@ class Examples:
                 total += by_formula.own_losses(values, self.axes, count)
             for index, own in enumerate(alone):
                 own_values = interpreter.replay(own, self._cut(offsets, record, index))
-                total[index] += sum(float(seeds[y][0] * flatten(own_values[y])[0]) for y in losses)
+                total[index] += sum(dot(seeds[y], flatten(own_values[y])) for y in losses)
             return total
 
         start = at({})

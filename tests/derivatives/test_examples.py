@@ -132,6 +132,14 @@ def test_each_row_is_the_gradient_of_that_example_alone(batch, sizes):
         np.testing.assert_allclose(results[name], np.reshape(rows, (batch, *shape)), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("batch", [0, 1])
+def test_verify_takes_the_smallest_batches(batch):
+    model = parse(
+        f"g (float[{batch}, 3] x) => (float[?] y) {{ p = Mul(x, w)  y = Reshape(p, flat) }}", w=random(3), flat=[-1]
+    )
+    ad.verify(model, per_sample=True).raise_for_failure()
+
+
 def test_a_weight_that_the_source_takes_as_an_input_is_shared():
     model = parse("g (float[5, 3] x, float[3, 2] w) => (float[5, 2] y) { y = MatMul(x, w) }")
     x, seed = random(5, 3), random(5, 2)

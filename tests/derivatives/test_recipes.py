@@ -3,6 +3,7 @@
 import contextlib
 import re
 import shlex
+import shutil
 
 import numpy as np
 import pytest
@@ -10,13 +11,13 @@ from PIL import Image
 
 import onnx_autodiff as ad
 from tests.support.command import succeeds
-from tests.support.models import ROOT, run
+from tests.support.models import EXAMPLES, ROOT, run
 
 PAGE = (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8")
 
 
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
+def blocks(language, page=PAGE):
+    return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
 
 
 @pytest.fixture(scope="module")
@@ -61,3 +62,11 @@ def test_the_commands_learn_from_forces_too(made, monkeypatch):
     succeeds("verify", "forces.onnx", "step.onnx")
     forces = run(ad.grad("spring.onnx", wrt="position", loss="sum*-1"), position=made["positions"])["position_grad"]
     assert np.mean((forces - made["data"]["target"]) ** 2) < 0.02
+
+
+def test_the_commands_in_the_reference_run(tmp_path, monkeypatch):
+    shutil.copytree(EXAMPLES, tmp_path / "models")
+    monkeypatch.chdir(tmp_path)
+    for line in "".join(blocks("sh", (ROOT / "docs" / "derivatives.md").read_text(encoding="utf-8"))).splitlines():
+        succeeds(*shlex.split(line)[1:])
+    assert len(list(tmp_path.glob("*.onnx"))) == 3
