@@ -215,3 +215,19 @@ def test_export_refuses_a_misshapen_adapter(name, shape):
     state = ad.initial_state(ad.grad(BLOCK, lora="w", weights="inputs"), BLOCK)
     with pytest.raises(ad.UsageError, match=name):
         ad.export(BLOCK, state | {name: np.zeros(shape, np.float32)})
+
+
+def test_a_merged_decoder_trains_its_branch_without_caches():
+    source = parse(
+        """g (float[B, T, 4] x, float[B, P, 4] past_key_0, bool[1] use_cache_branch) => (float[B, ?, 4] y) {
+            y = If(use_cache_branch) <
+                then_branch = cached () => (float[B, ?, 4] a) { k = MatMul(x, w)  a = Concat<axis = 1>(past_key_0, k) },
+                else_branch = fresh () => (float[B, ?, 4] b) { b = MatMul(x, w) } > }""",
+        w=random(4, 4),
+    )
+    steps, x = Steps(source, loss="mse", optimizer="adam", lora="w"), random(2, 3, 4)
+    results = [steps(0.02, x=x, target=0 * x) for _ in range(10)]
+    assert results[-1]["loss"] < 0.95 * results[0]["loss"]
+    cache = {"past_key_0": random(2, 1, 4), "use_cache_branch": np.array([True])}
+    cached = run(ad.export(source, steps.state), cache, x=x)["y"]
+    np.testing.assert_allclose(cached[:, 1:], steps(0, x=x, target=x)["y"], atol=1e-4)
