@@ -49,7 +49,8 @@ def batches_of(data: DataLike, subject: str, stepper: Stepper, size: int | None,
     if isinstance(data, str | os.PathLike):
         data, subject = read_arrays(Path(data)), str(data)
     if isinstance(data, Mapping):
-        return _Arrays(stepper.checked(data, subject), subject, stepper, fixed or size or _BATCH_SIZE)
+        size = fixed or size or _BATCH_SIZE
+        return _Arrays(stepper.checked(data, subject, size), subject, stepper, size)
     if not isinstance(data, Iterable):
         raise UsageError(f"{subject} is a {type(data).__name__}. Give a path, arrays by input name, or batches.")
     return _Stream(data, subject, stepper, fixed)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,14 +34,16 @@ class Field:
         return cls(value.type.dtype.numpy(), None if value.shape is None else tuple(map(_dim, value.shape)))
 
     @property
-    def axis(self) -> int:
-        """The first axis, unless another is named as the batch."""
-        return next((axis for axis, dim in enumerate(self.shape or ()) if "batch" in str(dim).lower()), 0)
+    def named_axis(self) -> int | None:
+        return next((axis for axis, dim in enumerate(self.shape or ()) if "batch" in str(dim).lower()), None)
 
-    @property
-    def size(self) -> int | None:
-        """Along that axis, if it is fixed."""
-        return size if self.shape and isinstance(size := self.shape[self.axis], int) else None
+    def dim(self, axis: int) -> Dim:
+        return self.shape[axis] if self.shape else None
+
+    def axis_of(self, dim: Dim) -> int | None:
+        """The last axis of floats holds features, whose number is the batch size only by chance."""
+        dims = (self.shape or ())[: -1 if isinstance(dim, int) and self.dtype.kind == "f" else None]
+        return dims.index(dim) if dim is not None and dim in dims else None
 
 
 class Layout:
@@ -51,12 +53,20 @@ class Layout:
         fixed: The only batch size that the model takes, if there is one.
     """
 
-    def __init__(self, inputs: Iterable[ir.Value], targets: Iterable[str]) -> None:
+    def __init__(self, inputs: Iterable[ir.Value], added: Container[str], targets: Container[str]) -> None:
+        """`added` are the inputs that the loss added, and `targets` those of them that are shaped after an output."""
         self._fields = {name_of(value): Field.of(value) for value in inputs}
         arrays = {name: field for name, field in self._fields.items() if field.shape != ()}
-        sizes = [arrays[name].size for name in [name for name in arrays if name not in targets] or arrays]
-        self.fixed = None if None in sizes else max(sizes, key=sizes.count, default=None)
-        self._axes = {name: field.axis for name, field in arrays.items() if field.size in (None, self.fixed)}
+        own = [name for name in arrays if name not in added] or list(arrays)
+        wanted = [name for name in arrays if name in targets]
+        axes = _axes_of_examples(arrays, own, wanted)
+        sizes = {name: size if isinstance(size := arrays[name].dim(axis), int) else None for name, axis in axes.items()}
+        own_sizes = [sizes[name] for name in own if name in sizes]
+        self.fixed = None if None in own_sizes else max(own_sizes, key=own_sizes.count, default=None)
+        self._axes = {name: axes[name] for name, size in sizes.items() if size in (None, self.fixed)}
+        if self.fixed and any(name not in self._axes for name in wanted):
+            # Shuffling the other inputs would part them from this target, so the data is one example.
+            self.fixed, self._axes = None, {}
 
     def checked(self, data: object, subject: str) -> Batch:
         """`data` as arrays, which are not copied. They may hold any number of examples."""
@@ -99,6 +109,21 @@ class Layout:
         for dim, size in zip(dims, shape):
             if isinstance(dim, str) and (first := sizes.setdefault(dim, (name, size)))[1] != size:
                 raise UsageError(f"'{name}' in {subject} has {size:,} {dim}, but '{first[0]}' has {first[1]:,}.")
+
+
+def _axes_of_examples(fields: Mapping[str, Field], own: list[str], targets: list[str]) -> dict[str, int]:
+    """The axis named as the batch, else the one that is as long as the targets, else the first."""
+    axes = {name: field.named_axis or 0 for name, field in fields.items()}
+    batch = next((fields[name].dim(axes[name]) for name in targets or own), None)
+    if isinstance(batch, int) and any(fields[name].dim(axes[name]) == batch for name in own):
+        return axes
+    for name, field in fields.items():
+        if field.named_axis is None:
+            axes[name] = field.axis_of(batch) or 0
+    # A size that lies across the examples in one input, such as a sequence's length, counts them in no other.
+    across = {dim for name in own if fields[name].dim(axes[name]) == batch for dim in fields[name].shape or ()}
+    lengths = {dim for dim in across - {batch} if isinstance(dim, str)} if batch is not None else set()
+    return {name: axis for name, axis in axes.items() if fields[name].dim(axis) not in lengths}
 
 
 def _dim(dim: int | ir.SymbolicDim) -> Dim:

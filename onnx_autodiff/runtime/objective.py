@@ -42,6 +42,7 @@ class Objective:
         self._shifts: set[tuple[str, bool]] = set()
         self._opaque: list[str] = []
         self.labels: dict[str, Labels] = {}
+        self.targets: set[str] = set()
         targets = [port for port in record.inputs if port.role is Role.TARGET]
         for term in options["loss"]:
             output, _, kind = term.rpartition("*")[0].rpartition("=")
@@ -52,7 +53,9 @@ class Objective:
                 self._shifts.add((own[0], kind == "causal-lm"))
             else:
                 self._other_reductions.add(kind if kind in REDUCTIONS else self._reduction)
-            if kind not in FORMULAS:
+            if kind in FORMULAS:
+                self.targets.add(own[0])
+            else:
                 self._opaque.append(output)
             if kind == "bce":
                 self._probabilities.append(own[0])

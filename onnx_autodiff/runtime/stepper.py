@@ -35,8 +35,9 @@ class Stepper(abc.ABC):
         self.signature = signature = Signature.of(models)
         self.device, graph = device, models[0].graph
         inputs = [value for value in graph.inputs if value.name in signature.data]
-        self.layout = Layout(inputs, [port.name for port in signature.record.inputs if port.role is Role.TARGET])
         self.objective = Objective(signature.record, {name_of(v): v.dtype.numpy() for v in inputs if v.dtype})
+        added = [port.name for port in signature.record.inputs if port.role is Role.TARGET]
+        self.layout = Layout(inputs, added, self.objective.targets)
         scores = {labels.output for labels in self.objective.labels.values()}
         graph.outputs.extend(v for v in list(defined_in(graph)) if v.name in scores and not v.is_graph_output())
         (loss_type,) = (value.dtype.numpy() for value in graph.outputs if value.name == signature.loss and value.dtype)
@@ -54,12 +55,13 @@ class Stepper(abc.ABC):
         """As `buffers`, and not copied if they lie in main memory."""
         return {name: buffer.numpy() for name, buffer in self.buffers.items()}
 
-    def checked(self, data: object, subject: str) -> Batch:
-        """`data` as arrays that the model can take in batches."""
+    def checked(self, data: object, subject: str, batch_size: int | None = None) -> Batch:
+        """`data` as arrays that the model can take in batches. By default it is one batch."""
         arrays = self.layout.checked(data, subject)
 
         def scores_for(outputs: list[str]) -> list[Array]:
-            size = self.layout.fixed or 2  # An exporter's Squeeze may take a batch of one for no batch.
+            # An exporter's Squeeze may take a batch of one for no batch. More than a batch would raise the peak.
+            size = self.layout.fixed or min(2, batch_size or self.layout.count(arrays))
             trial = self.layout.converted(self.layout.take(arrays, np.arange(size) % self.layout.count(arrays)))
             feeds = {**self.objective.unlabelled(trial), self.signature.rate: self._rate}
             return self._forward.fetch(outputs, self.buffers, feeds)
