@@ -1,0 +1,40 @@
+"""Constants that PyTorch's exporters store like weights, and that PyTorch itself would never train."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from onnx_autodiff.graph.scopes import name_of
+from onnx_autodiff.graph.tensors import chunks, stored_tensor
+from onnx_autodiff.prepare.weights import final_uses
+
+# The names that each exporter makes up. The newer one also gives them to weights that it has rearranged.
+_TRACED, _FOLDED = re.compile(r".*Constant(_\d+)?_output_0(_\d+)?"), re.compile(r"val_\d+(_\d+)?")
+_FIRST_STATES = {("LSTM", 5), ("LSTM", 6), ("GRU", 5), ("RNN", 5)}
+
+
+def seeming_constants(weights: Collection[ir.Value], model: ir.Model) -> list[ir.Value]:
+    """Call it before any operator is expanded."""
+    traced = {value for value in weights if _TRACED.fullmatch(name_of(value))}
+    if len(traced) == len(weights):  # A traced function's weights are all constants to the exporter.
+        return []
+    return [value for value in weights if value in traced or _is_folded_constant(value, model)]
+
+
+def _is_folded_constant(value: ir.Value, model: ir.Model) -> bool:
+    if not _FOLDED.fullmatch(name_of(value)) or (tensor := stored_tensor(value)) is None:
+        return False
+
+    def needs_a_constant(node: ir.Node, index: int) -> bool:
+        is_group_norm = node.op_type == "InstanceNormalization" and index > 0  # A real one's weights keep their names.
+        is_factor = node.op_type in ("Mul", "Div") and tensor.size == 1
+        return is_group_norm or is_factor or (node.op_type, index) in _FIRST_STATES
+
+    return any(needs_a_constant(*use) for use in final_uses(value, model)) and _is_uniform(tensor)
+
+
+def _is_uniform(tensor: ir.TensorProtocol) -> bool:
+    return all(chunk.min() == chunk.max() for chunk in chunks(tensor))
