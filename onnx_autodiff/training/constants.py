@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections.abc import Collection
 
 import onnx_ir as ir
 
+from onnx_autodiff.engine.diagnosis import some
 from onnx_autodiff.graph.scopes import name_of
 from onnx_autodiff.graph.tensors import chunks, stored_tensor
 from onnx_autodiff.prepare.weights import final_uses
@@ -22,6 +24,13 @@ def seeming_constants(weights: Collection[ir.Value], model: ir.Model) -> list[ir
     if len(traced) == len(weights):  # A traced function's weights are all constants to the exporter.
         return []
     return [value for value in weights if value in traced or _is_folded_constant(value, model)]
+
+
+def warning_of_constants(constants: Collection[ir.Value]) -> str:
+    names = sorted(map(name_of, constants))
+    selectors = dict.fromkeys("*Constant*_output_0*" if _TRACED.fullmatch(name) else name for name in names)
+    flags = " ".join(f"--freeze {shlex.quote(selector)}" for selector in selectors)
+    return f"{some(names)} will be trained, but PyTorch may have held constants there. To keep them, give {flags}."
 
 
 def _is_folded_constant(value: ir.Value, model: ir.Model) -> bool:
