@@ -24,6 +24,7 @@ LAYERS = {
     "  e = Tanh(u)  t = Add(e, one)  y = Mul(h, t)",
     "GELU by tanh, factored": "h = Mul(x, half)  c = Mul(x, b)  d = Mul(c, x)  s = Add(one, d)  l = Mul(x, a)"
     "  u = Mul(l, s)  e = Tanh(u)  t = Add(e, one)  y = Mul(h, t)",
+    "pooled Relu": "r = Relu(x)  y = MaxPool<kernel_shape = [2, 2], pads = [1, 0, 0, 1]>(r)",
     "SiLU": "s = Sigmoid(x)  y = Mul(s, x)",
     "quick GELU": "u = Mul(x, quick)  s = Sigmoid(u)  y = Mul(x, s)",
     "attention": f"{ATTENTION}  y = MatMul(p, x)",

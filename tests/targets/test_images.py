@@ -38,6 +38,7 @@ LAYERS = {
     images.Patches: [
         conv((6, 5, 3, 3), pads=SAME, strides=[2, 2]),
         conv((6, 5, 1, 1), strides=[2, 2]),
+        conv((6, 5, 1, 1), (2, 2), strides=[2, 2], pads=[0, 0, 1, 1]),
         conv((6, 5, 2, 3), pads=[0, 2, 1, 0], dilations=[2, 3]),
     ],
 }
@@ -74,6 +75,26 @@ def test_each_form(form, weight, image, attributes, batch, monkeypatch):
     monkeypatch.setattr(images, "FORMS", [form])
     (fast, used), (general, usual) = both_ways(model, {"x": random(2, channels, *image)}, monkeypatch)
     assert used != usual
+    assert_close(fast, general)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_windows(seed, monkeypatch):
+    """The layer before leaves the channels last, so that every form gets its turn."""
+    draw, kind = np.random.default_rng(seed).integers, seed % 4
+    kernel = [[1, 1], [3, 3], draw(1, 5, 2), draw(1, 5, 2)][kind]
+    strides, dilations = (np.ones(2, int) if kind == 1 else draw(1, 4, 2) for _ in range(2))
+    pads, group = draw(0, 2 + kind, 4) * draw(0, 2, 4), 48 if kind == 2 else 1
+    image = np.maximum(draw(1, 12, 2), np.subtract(kernel, 1) * dilations + 1)
+    operator = "ConvTranspose" if seed % 5 == 0 and not pads.any() else "Conv"
+    model = parse(
+        f"""g (float[N, 48, {image[0]}, {image[1]}] x) => (float[?, ?, ?, ?] y) {{ h = Conv<pads = [1, 1, 1, 1]>(x, v)
+            y = {operator}<strides = {strides.tolist()}, dilations = {dilations.tolist()}, pads = {pads.tolist()},
+                           group = {group}>(h, w) }}""",
+        v=random(48, 48, 3, 3, seed=1),
+        w=random(48, 48 // group, *kernel),
+    )
+    (fast, _), (general, _) = both_ways(model, {"x": random(2, 48, *image)}, monkeypatch)
     assert_close(fast, general)
 
 

@@ -14,7 +14,7 @@ from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.rewrite import rewrite
 from onnx_autodiff.emit.tensor import Tensor
 from onnx_autodiff.graph.scopes import all_nodes, operator_name
-from onnx_autodiff.prepare.recognise import gates, norms, softmaxes
+from onnx_autodiff.prepare.recognise import gates, norms, pools, softmaxes
 from onnx_autodiff.prepare.recognise.matcher import Matcher, NoMatch
 from onnx_autodiff.shapes.facts import facts_of
 
@@ -23,6 +23,7 @@ _PATTERNS: list[tuple[Callable[[Matcher, Tensor], Tensor], tuple[str, ...], tupl
     (norms.layer_norm, ("Add",), ("Sqrt",)),
     (norms.rms_norm, ("Mul", "Div"), ("Sqrt",)),
     (gates.gated, ("Mul",), ("Erf", "Tanh", "Sigmoid")),
+    (pools.pooled_relu, ("MaxPool",), ("Relu",)),
     (softmaxes.scaled_scores, ("Mul", "Div"), ("Softmax",)),
     (softmaxes.attention, ("MatMul",), ("Softmax",)),
     (softmaxes.picked_log_probability, ("GatherElements",), ("LogSoftmax",)),

@@ -10,7 +10,7 @@ from onnx_autodiff.targets.images.layouts import CHANNELS_FIRST, CHANNELS_LAST, 
 
 class Pointwise(Form):
     def applies(self) -> bool:
-        is_plain = all((axis.kernel, axis.before, axis.count) == (1, 0, axis.size) for axis in self.geometry.axes)
+        is_plain = all((a.kernel, a.stride, a.before, a.count) == (1, 1, 0, a.size) for a in self.geometry.axes)
         return is_plain and self.geometry.group == 1 and self.geometry.rows.size * self.geometry.columns.size > 1
 
     def forward(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
