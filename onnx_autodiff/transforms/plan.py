@@ -22,6 +22,7 @@ from onnx_autodiff.primitives.stop import stop_gradient
 from onnx_autodiff.rules.files import load_rules
 from onnx_autodiff.shapes.facts import facts_of
 from onnx_autodiff.shapes.infer import mark_variable, try_to_mark_variable
+from onnx_autodiff.training.constants import seeming_constants, warning_of_constants
 from onnx_autodiff.training.homes import fingerprint
 from onnx_autodiff.training.mode import Mode
 from onnx_autodiff.training.objective import add_loss, parse_terms
@@ -64,6 +65,7 @@ class Plan:
         self.mode = Mode(self.model, self.variables, options)
         self.mode.set_dropout()
         self.catalogue = Catalogue(self.model)
+        self._constants = seeming_constants(self.catalogue.weights, self.model) if options.optimizer else []
         self._select = Selection(self.model, self.catalogue)
         self._choose_results()
         self._choose_variables(as_written or options.per_sample)
@@ -133,6 +135,8 @@ class Plan:
                 f"the exporter may have merged equal weights into {diagnosis.some(map(name_of, merged))}: "
                 "several layers read each, and share one gradient. Separate them with --untie, as in --untie @weights."
             )
+        if constants := [value for value in self._constants if value in weights]:
+            self.warnings.append(warning_of_constants(constants))
         lost = [value for value in self.wrt or self._chosen if value not in activity]
         if lost and self._options.allow_zero:
             self.wrt = self.wrt or self._chosen

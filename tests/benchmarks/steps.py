@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.benchmarks.processes import call_in_process, print_table
+from tests.benchmarks.chart import bar_chart
+from tests.benchmarks.processes import ROOT, call_in_process, print_table
 from tests.benchmarks.sides import Side, best_times, onnxruntime_side, pytorch_side, tuned_environment
 from tests.benchmarks.workloads import WORKLOADS
 
@@ -57,3 +58,7 @@ def main(*names):
                 rows[task].append(compare(name, task, Path(folder)))
     print_table(("Forward + backward", *HEADER), rows["gradient"])
     print_table(("AdamW step", *HEADER), rows["adamw"])
+    (ROOT / "build").mkdir(exist_ok=True)
+    (ROOT / "build" / "steps.svg").write_text(
+        bar_chart({row[0]: list(map(float, row[2:4])) for row in rows["gradient"]})
+    )
