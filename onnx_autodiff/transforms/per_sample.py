@@ -11,19 +11,25 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnx_autodiff.emit.arrays import along, arange, dim, flat, full, move_axis, reshape, shape_of, vector
-from onnx_autodiff.emit.builder import current_builder
+from onnx_autodiff.emit.builder import Builder, current_builder
 from onnx_autodiff.emit.control import loop, map_sequences
 from onnx_autodiff.emit.tensor import Tensor, op
 from onnx_autodiff.engine import cotangents
+from onnx_autodiff.engine.activity import Activity
+from onnx_autodiff.engine.differentiator import Differentiator
 from onnx_autodiff.engine.interface import Interface
 from onnx_autodiff.engine.sweep import Contributions, Sweep, accumulate
+from onnx_autodiff.graph.edit import copy_nodes
 from onnx_autodiff.graph.manifest import Role
-from onnx_autodiff.graph.scopes import name_of, operator_name, reads
+from onnx_autodiff.graph.randomness import is_random
+from onnx_autodiff.graph.scopes import captures, name_of, operator_name, reads, subgraphs
 from onnx_autodiff.independence.layout import Along
 from onnx_autodiff.independence.losses import outer_size
 from onnx_autodiff.passes.invariants import hoist_invariants
 from onnx_autodiff.rules.linear import ELEMENTWISE
 from onnx_autodiff.shapes.facts import Kind
+from onnx_autodiff.shapes.infer import infer_node
+from onnx_autodiff.strategy import Strategy
 from onnx_autodiff.transforms.per_example import Batch
 
 # These run on one example as they do on many. Each has the inputs that are broadcast to the result.
@@ -46,8 +52,8 @@ def _gradients(
     sweep: Sweep, batch: Batch, seeds: list[tuple[ir.Value, Tensor]], wrt: Sequence[ir.Value]
 ) -> dict[ir.Value, Tensor]:
     """Each has the examples along its first axis."""
-    graph = sweep.activity.model.graph
-    totals = sweep(graph, batch.seeds(seeds))
+    examples = _ExampleSweep(sweep, batch, batch.seeds(seeds))
+    totals = examples.totals
     current_builder().work_for("per_sample", "grad")
     if batch.is_single:
         held = {x: layout.axis for x in wrt if isinstance(layout := batch.layouts.get(x), Along)}
@@ -58,7 +64,7 @@ def _gradients(
             raise batch.lacks_axis(y)
     shared = [x for x in wrt if batch.layouts.get(x) is None]
     reached = [x for x in shared if x in totals]
-    stacks = dict(zip(reached, _ExampleSweep(sweep, batch, totals).stacks(reached))) if reached else {}
+    stacks = dict(zip(reached, examples.stacks(reached))) if reached else {}
 
     def gradient(x: ir.Value) -> Tensor:
         if x not in shared:
@@ -73,9 +79,11 @@ def _gradients(
 class _ExampleSweep:
     """`totals` holds the gradients for the whole batch."""
 
-    def __init__(self, sweep: Sweep, batch: Batch, totals: dict[ir.Value, Tensor]) -> None:
-        self._sweep, self._batch, self._totals = sweep, batch, totals
-        self._shared = {value for value in totals if batch.layouts.get(value) is None and value in sweep.activity}
+    def __init__(self, sweep: Sweep, batch: Batch, seeds: Contributions) -> None:
+        self._sweep, self._batch, graph = sweep, batch, sweep.activity.model.graph
+        self._rerun = set(filter(self._is_sliceable_loop, graph))  # Before the sweep adds its tapes to them
+        self.totals = sweep(graph, seeds)
+        self._shared = {value for value in self.totals if self._layout(value) is None and value in sweep.activity}
 
     def stacks(self, wanted: Sequence[ir.Value]) -> list[Tensor]:
         def step(example: Tensor, _: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -93,8 +101,12 @@ class _ExampleSweep:
         for node in reversed(list(self._sweep.activity.model.graph)):
             if self._sweep.passes(node) and not self._shared.isdisjoint(reads(node)):
                 current_builder().work_for(node, "grad")
-                is_cut = self._is_sliceable(node)
-                accumulate(own, self._on_slices(node, example) if is_cut else self._masked(node, example, own))
+                if self._is_sliceable(node):
+                    accumulate(own, self._on_slices(node, example))
+                elif node in self._rerun:
+                    accumulate(own, self._on_a_rerun(node, example))
+                else:
+                    accumulate(own, self._masked(node, example, own))
         return own
 
     def _is_sliceable(self, node: ir.Node) -> bool:
@@ -112,18 +124,48 @@ class _ExampleSweep:
         at = layout.axis - y.rank
         return all(shape is not None and (len(shape) < -at or shape[at] == 1) for shape in shapes)
 
+    def _is_sliceable_loop(self, node: ir.Node) -> bool:
+        """Whether nothing in its body depends on the size of the batch, as in a recurrent layer."""
+
+        def is_plain(inner: ir.Node) -> bool:
+            name, held = operator_name(inner), [self._layout(x) is not None for x in reads(inner)]
+            if name == "Gather" and held[0]:
+                return Tensor(inner.inputs[1]).rank == 0 if inner.inputs[1] else False
+            if name == "Concat":
+                return all(held) or not any(held)
+            return not any(held) or name in ("Split", "Transpose") or self._is_sliceable(inner)
+
+        if operator_name(node) != "Loop" or is_random(node, self._sweep.activity.model):
+            return False
+        (body,) = subgraphs(node)
+        return all(map(self._layout, (*body.outputs[1:], *node.outputs))) and all(map(is_plain, body))
+
+    def _on_a_rerun(self, node: ir.Node, example: Tensor) -> Contributions:
+        """The Loop runs again on one example, and that run is differentiated."""
+        model, (body,), rerun = self._sweep.activity.model, subgraphs(node), ir.Graph([], [], nodes=[], name="rerun")
+        wanted = [value for value in dict.fromkeys(reads(node)) if value in self._shared]
+        with Builder(model, rerun).active() as builder:
+            (twin,) = copy_nodes([node], {x: self._cut(Tensor(x), x, example).value for x in captures(body)})
+            for index, (first, carry) in enumerate(zip(node.inputs[2:], body.inputs[2:]), start=2):
+                twin.replace_input_with(index, first and self._cut(Tensor(first), carry, example).value)
+            builder.place([twin])
+            infer_node(twin, model)
+            pairs = [(y, like) for y, like in zip(node.outputs, twin.outputs) if y in self.totals]
+            seeds = [(like, self._cut(self.totals[y], y, example)) for y, like in pairs]
+            engine = Differentiator(Activity(model, rerun, wanted, twin.outputs), Strategy.SAFE_ADD_FWD_OUTPUTS)
+            totals = engine.sweep(rerun, seeds)
+        nodes = list(rerun)
+        rerun.remove(nodes)
+        current_builder().place(nodes)
+        return [(value, totals[value]) for value in wanted if value in totals]
+
     def _on_slices(self, node: ir.Node, example: Tensor) -> Contributions:
         """The rule is applied to a twin of the node that sees one example. The twin runs only if the rule reads it."""
-
-        def cut(x: Tensor, like: ir.Value) -> Tensor:
-            layout = self._layout(like)
-            return x if layout is None else op.Gather(x, self._rows(x, layout, example), axis=layout.axis)
-
-        inputs = [value and cut(Tensor(value), value).value for value in node.inputs]
+        inputs = [value and self._cut(Tensor(value), value, example).value for value in node.inputs]
         twin = current_builder().emit(node.op_type, inputs, node.attributes, outputs=len(node.outputs))[0].producer()
         assert twin is not None
         incoming = [
-            cotangents.label(cut(self._totals[y], y), Tensor(like)) if y in self._totals else None
+            cotangents.label(self._cut(self.totals[y], y, example), Tensor(like)) if y in self.totals else None
             for y, like in zip(node.outputs, twin.outputs)
         ]
         return self._sweep.pull_back(twin, incoming, self._shared) if any(g is not None for g in incoming) else []
@@ -139,10 +181,15 @@ class _ExampleSweep:
         def gradient(y: ir.Value) -> Tensor | None:
             if (layout := self._layout(y)) is None:
                 return own.get(y)
-            return cotangents.label(only_this(self._totals[y], layout), Tensor(y)) if y in self._totals else None
+            return cotangents.label(only_this(self.totals[y], layout), Tensor(y)) if y in self.totals else None
 
         incoming = [gradient(y) if y in self._sweep.activity else None for y in node.outputs]
         return self._sweep.pull_back(node, incoming, self._shared) if any(g is not None for g in incoming) else []
+
+    def _cut(self, x: Tensor, like: ir.Value, example: Tensor) -> Tensor:
+        """The part of `x` that belongs to one example, if `like` holds examples."""
+        layout = self._layout(like)
+        return x if layout is None else op.Gather(x, self._rows(x, layout, example), axis=layout.axis)
 
     def _rows(self, x: Tensor, layout: Along, example: Tensor) -> Tensor:
         """The positions of one example along its axis."""

@@ -41,6 +41,10 @@ INDEPENDENT = {
     "each example's own row": f"{BATCH}  m = Gather(h, own)",
     "indices of its own": "i = ArgMax<axis = 2>(h)  m = GatherElements<axis = 2>(h, i)",
     "a Loop": f"m = Loop(two, , h) <{STEP} {{ d = Identity(c)  a = MatMul(s, w)  t = Tanh(a) }}>",
+    "a Loop that starts from a weight": f"""size = Shape(x)  e = Expand(w, size)
+        m = Loop(two, , e) <{STEP} {{ d = Identity(c)  a = MatMul(s, u)  k = Add(a, h)  t = Tanh(k) }}>""",
+    "a Loop that reads the batch size": f"""size = Shape(x)  m = Loop(two, , h) <{STEP} {{
+        d = Identity(c)  r = Reshape(s, rows)  a = MatMul(r, w)  k = Reshape(a, size)  t = Tanh(k) }}>""",
     "a GRU": """a = Transpose<perm = [1, 0, 2]>(h)  k = Transpose<perm = [2, 0, 1]>(kernel)  f = Reshape(k, rows)
         g = Unsqueeze(f, first)  all, state = GRU<hidden_size = 4>(a, g, g)  m = Transpose<perm = [1, 0, 2]>(state)""",
     "a reversal in time": """size = Shape<end = 1>(x)  lengths = Expand(two, size)
@@ -206,6 +210,13 @@ def test_the_activations_are_computed_once_for_the_whole_batch():
     inside = [node.op_type for node in loop.attribute[0].g.node]
     assert not {"Tanh", "Cos", "Where"} & set(inside)
     assert inside.count("Gemm") + inside.count("MatMul") == 2
+
+
+@pytest.mark.parametrize(("name", "is_masked"), [("a GRU", False), ("a Loop that reads the batch size", True)])
+def test_a_recurrent_layer_runs_on_one_example_and_other_loops_on_the_masked_batch(name, is_masked):
+    derived = ad.grad(network(INDEPENDENT[name]), per_sample=True)
+    last_loop = [node for node in derived.graph.node if node.op_type == "Loop"][-1]
+    assert ("Where" in [node.op_type for node in last_loop.attribute[0].g.node]) == is_masked
 
 
 def test_per_sample_takes_no_optimizer():
