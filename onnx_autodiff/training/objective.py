@@ -31,7 +31,7 @@ from onnx_autodiff.shapes.infer import infer_graph
 from onnx_autodiff.training.caches import NEXT_CACHE
 from onnx_autodiff.training.losses import ALONG_AN_AXIS, FORMULAS, TAKING_LABELS, TAKING_LOGITS, reduced
 from onnx_autodiff.training.options import LOSSES, REDUCTIONS, TrainingOptions
-from onnx_autodiff.training.probabilities import activation_behind
+from onnx_autodiff.training.probabilities import activation_behind, uncover_activation
 
 
 @dataclass(frozen=True)
@@ -57,13 +57,15 @@ def parse_terms(options: TrainingOptions, catalogue: Catalogue, outputs: Sequenc
     terms = [_parse(text, catalogue, outputs) for text in options.loss]
     if options.label_smoothing and not any(term.kind in TAKING_LABELS for term in terms):
         raise UsageError("--label-smoothing applies only to cross-entropy and causal-lm. Leave it out.")
-    for term in terms:
-        if term.kind in ALONG_AN_AXIS:
-            _check_class_axis(term, options.class_axis)
     return terms
 
 
 def add_loss(model: ir.Model, interface: Interface, terms: Sequence[Term], options: TrainingOptions) -> ir.Value:
+    for term in terms:
+        if term.kind in TAKING_LOGITS:
+            uncover_activation(Tensor(term.output), model)
+        if term.kind in ALONG_AN_AXIS:
+            _check_class_axis(term, options.class_axis)
     needed = list(dict.fromkeys(term.target for term in terms if term.target))
     with Builder(model, model.graph).active() as builder:
         builder.work_for("loss", "loss")

@@ -102,6 +102,31 @@ def test_the_softmax_of_an_old_opset_is_seen_through():
     assert run(ad.grad(model, loss="cross-entropy"), z=np.float32([[500, -500]]), target=[1])["loss"] == 1000
 
 
+FUNCTIONS = """
+<domain: "local", opset_import: ["" : 21]> Squash (a) => (r) { s = Softmax(a)  r = Identity(s) }
+<domain: "local", opset_import: ["" : 21, "local" : 1]> Head (a) => (r) { r = local.Squash(a) }
+<domain: "local", opset_import: ["" : 21]> Gate (a) => (r) { s = Softmax(a)  r = Mul(s, a) }
+"""
+
+
+@pytest.mark.parametrize(
+    ("nodes", "logits"),
+    [
+        ("y = local.Squash(z)", lambda z: z),
+        ("h = local.Head(z)  y = Identity(h)", lambda z: z),
+        ("s = LogSoftmax(z)  y = Exp(s)", lambda z: z),
+        ("e = Exp(z)  s = ReduceSum(e, last)  y = Div(e, s)", lambda z: z),
+        ("y = local.Gate(z)", lambda z: softmax(z) * z),
+        ("e = Exp(z)  s = ReduceSum(z, last)  y = Div(e, s)", lambda z: np.exp(z) / z.sum(-1, keepdims=True)),
+    ],
+)
+def test_a_softmax_in_a_function_or_spelled_out_is_not_applied_twice(nodes, logits):
+    model = parse(f"g (double[N, 3, 4] z) => (double[N, 3, 4] y) <int64[1] last = {{-1}}> {{ {nodes} }} {FUNCTIONS}")
+    derived, z = ad.grad(model, loss="cross-entropy"), abs(Z)
+    np.testing.assert_allclose(run(derived, z=z, target=LABELS)["loss"], nll(softmax(logits(z)), LABELS).mean())
+    ad.verify(model, derived).raise_for_failure()
+
+
 TWO = "g (float[N, 3] x) => (float[N, 3] a, float[N, 3] b) { a = Sin(x)  b = Cos(x) }"
 
 
