@@ -13,8 +13,9 @@ from onnx_autodiff.graph.scopes import name_of
 from onnx_autodiff.graph.tensors import chunks, stored_tensor
 from onnx_autodiff.prepare.weights import final_uses
 
-# The names that each exporter makes up. The newer one also gives them to weights that it has rearranged.
-_TRACED, _FOLDED = re.compile(r".*Constant(_\d+)?_output_0(_\d+)?"), re.compile(r"val_\d+(_\d+)?")
+# Names that the exporters make up. The second kind also goes to weights that they have rearranged.
+_TRACED = re.compile(r".*Constant(_\d+)?_output_0(_\d+)?")
+_FOLDED = re.compile(r"(.*\.)?(val|onnx::InstanceNormalization)(_\d+)+")
 _FIRST_STATES = {("LSTM", 5), ("LSTM", 6), ("GRU", 5), ("RNN", 5)}
 
 
