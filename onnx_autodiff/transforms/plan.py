@@ -20,7 +20,6 @@ from onnx_autodiff.prepare.straight_through import pass_straight_through
 from onnx_autodiff.prepare.weights import NotAWeight
 from onnx_autodiff.primitives.stop import stop_gradient
 from onnx_autodiff.rules.files import load_rules
-from onnx_autodiff.shapes.facts import facts_of
 from onnx_autodiff.shapes.infer import mark_variable, try_to_mark_variable
 from onnx_autodiff.training.constants import seeming_constants, warning_of_constants
 from onnx_autodiff.training.homes import fingerprint

@@ -42,7 +42,7 @@ ALL = {"table", "w0", "w[0]", "fc1.weight", "fc1.bias", "fc2.weight", "fc2.bias"
         ({"freeze": ["fc*", "table"]}, {"w0", "w[0]"}),
         ({"wrt": "fc*", "freeze": "*.bias"}, {"fc1.weight", "fc2.weight"}),
     ],
-    ids=str,
+    ids=lambda item: str(sorted(item) if isinstance(item, set) else item),
 )
 def test_selectors(options, expected):
     assert chosen(layers(), **options) == expected
