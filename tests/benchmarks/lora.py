@@ -17,7 +17,8 @@ SIDES = {
 def peak_megabytes(folder, source, *options):
     step, data, state = folder / "step.onnx", folder / "text.npz", folder / "trained.safetensors"
     cost_of_command("grad", folder / source, *options, "--loss", "causal-lm", "--optimizer", "adamw", "-o", step)
-    return cost_of_command("fit", step, "--data", data, "--epochs", STEPS, "--threads", THREADS, "-o", state).megabytes
+    settings = "--batch-size", 1, "--epochs", STEPS, "--threads", THREADS
+    return cost_of_command("fit", step, "--data", data, *settings, "-o", state).megabytes
 
 
 def main():
