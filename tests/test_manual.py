@@ -4,8 +4,8 @@ import re
 import shlex
 
 import pytest
-from onnx_autodiff.cli.main import run as command
 
+from onnx_autodiff.cli.main import run as command
 from tests.support.models import EXAMPLES, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

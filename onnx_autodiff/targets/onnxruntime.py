@@ -18,6 +18,7 @@ from onnx_autodiff.passes.transposed_levels import store_levels_transposed
 from onnx_autodiff.passes.transposed_weights import read_weights_in_place
 from onnx_autodiff.primitives.registry import lower_primitives
 from onnx_autodiff.targets.images import lower_convolutions
+from onnx_autodiff.targets.scans import scan_where_possible
 from onnx_autodiff.targets.sparse import join_sparse_terms
 
 
@@ -30,6 +31,7 @@ def finish(model: ir.Model, gradients: Mapping[ir.Value, ir.Value]) -> None:
     store_levels_transposed(model)
     read_weights_in_place(model)
     shield_signed_levels(model)
+    scan_where_possible(model)
     avoid_pitfalls(model)
     read_sizes_early(model)
     erase_dead_code(model)

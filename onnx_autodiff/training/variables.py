@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_autodiff.emit.control import if_else
 from onnx_autodiff.emit.tensor import Tensor
 from onnx_autodiff.engine.interface import Interface
+from onnx_autodiff.errors import UsageError
 from onnx_autodiff.graph.manifest import Role
 from onnx_autodiff.graph.scopes import name_of
 from onnx_autodiff.shapes.facts import Facts
@@ -29,8 +30,8 @@ class Variable:
 
 
 class Variables:
-    def __init__(self, interface: Interface) -> None:
-        self._interface = interface
+    def __init__(self, interface: Interface, stored: Iterable[ir.Value]) -> None:
+        self._interface, self._stored = interface, set(map(name_of, stored))
         self._all: dict[str | ir.Value, Variable] = {}
 
     def __contains__(self, stored: object) -> bool:
@@ -71,5 +72,7 @@ class Variables:
 
     def _named(self, name: str, facts: Facts, fill: float) -> Variable:
         if name not in self._all:
+            if name in self._stored:
+                raise UsageError(f"the model stores '{name}', a name that the optimizer needs. Rename that tensor.")
             self._all[name] = Variable(self._interface.add_optimizer_state(name, facts, fill))
         return self._all[name]

@@ -50,12 +50,13 @@ def export(model: ModelLike, state: StateLike) -> ir.Model | onnx.ModelProto:
 def build_export(model: ModelLike, state: StateLike) -> tuple[ir.Model, list[str]]:
     """Also returns the names of the tensors that were replaced."""
     file = state_files.read_file(Path(state)) if isinstance(state, str | os.PathLike) else state_files.StateFile(state)
-    trained = {name: np.asarray(array) for name, array in file.arrays.items() if not _is_optimizers(name, file.arrays)}
+    source = working_copy(model)
+    untie(source, {value: copies for value, copies in find_ties(source).items() if file.arrays.keys() & copies})
+    prepared, homes = prepare_with_homes(source)
+    names = [name for name in file.arrays if name in homes or not _is_optimizers(name, file.arrays)]
+    trained = {name: np.asarray(file.arrays[name]) for name in names}
     if not trained:
         raise UsageError("the state holds no weights. Give the file that `fit` wrote.")
-    source = working_copy(model)
-    untie(source, {value: copies for value, copies in find_ties(source).items() if trained.keys() & copies})
-    prepared, homes = prepare_with_homes(source)
     if file.source not in (None, fingerprint(prepared)):
         raise UsageError(f"the state was trained from a model with other weights. {_REMEDY}.")
     attributes = {

@@ -60,7 +60,7 @@ class Plan:
         supply(self.model, options.callees or {})
         self.fingerprint = fingerprint(self.model) if options.optimizer else ""
         self.interface = Interface(self.model)
-        self.variables = Variables(self.interface)
+        self.variables = Variables(self.interface, self.model.graph.initializers.values())
         self.mode = Mode(self.model, self.variables, options)
         self.mode.set_dropout()
         self.catalogue = Catalogue(self.model)

@@ -71,7 +71,7 @@ def forward_model(source: ir.Model, transform: Transform) -> Forward:
     model = prepare(make_trainable(source, options).model, recorded.get("dim", ()), recorded.get("input_shape", ()))
     has_modes = any(operator_name(node) in ("Dropout", BATCH_NORM) for node in all_nodes(model))
     interface = Interface(model)
-    mode = Mode(model, Variables(interface), options)
+    mode = Mode(model, Variables(interface, model.graph.initializers.values()), options)
     mode.set_dropout()
     terms = parse_terms(options, Catalogue(model), [])
     predictor = _predictor(model, terms)

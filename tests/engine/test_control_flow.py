@@ -215,7 +215,7 @@ def test_a_weight_gradient_is_one_product_after_the_loop():
 
 
 def test_nothing_is_unrolled():
-    sizes = {len(nodes(ad.grad(parse(RNN.replace("int64 n, ", ""), n=np.int64(n))))) for n in (2, 2000)}
+    sizes = {len(nodes(ad.grad(parse(RNN.replace("int64 n, ", ""), n=np.int64(n))))) for n in (100, 10_000)}
     assert len(sizes) == 1
 
 

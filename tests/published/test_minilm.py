@@ -45,7 +45,8 @@ def cosine(minilm):
 
 
 def test_the_fused_model_verifies(minilm):
-    model = optimize_model(minilm("onnx/model.onnx"), "bert", num_heads=12, hidden_size=384).model
+    # At its default level, the optimizer first runs onnxruntime's own, and imports PyTorch to do so.
+    model = optimize_model(minilm("onnx/model.onnx"), "bert", num_heads=12, hidden_size=384, opt_level=0).model
     assert {"EmbedLayerNormalization", "Attention", "SkipLayerNormalization", "BiasGelu"} <= set(op_types(model))
     report = ad.verify(model, ad.grad(model), data=TOKENS)
     report.raise_for_failure()

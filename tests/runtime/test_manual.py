@@ -5,9 +5,9 @@ import shlex
 import shutil
 
 import pytest
-from onnx_autodiff.cli.commands.fit import fit
 
 import onnx_autodiff as ad
+from onnx_autodiff.cli.commands.fit import fit
 from onnx_autodiff.training.options import LOSSES, OPTIMIZERS, SLOTS
 from tests.support.command import succeeds
 from tests.support.models import ROOT, op_types

@@ -29,6 +29,10 @@ LAYERS = {
         conv((5, 1, 3, 3), (8, 7), group=5, pads=[0, 0, 1, 1], strides=[2, 2]),
         conv((4, 1, 5, 2), (12, 9), group=4, pads=[2, 0, 3, 4], strides=[3, 1], dilations=[1, 2]),
         conv((4, 1, 1, 3), (8, 9), group=4, strides=[2, 4]),
+        conv((3, 1, 3, 3), (5, 40), group=3, pads=SAME),
+        conv((3, 1, 2, 3), (5, 41), group=3, pads=[0, 3, 1, 0], dilations=[1, 2]),
+        conv((3, 1, 3, 3), (5, 40), group=3, pads=[3, 0, 0, 3]),
+        conv((3, 1, 3, 3), (4, 70), group=3, pads=SAME, strides=[2, 1]),
         conv((4, 1, 7, 7), (3, 3), group=4, pads=[3, 3, 3, 3]),
     ],
     images.FewChannels: [

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from onnx_autodiff.cli.main import run
 
 import onnx_autodiff as ad
+from onnx_autodiff.cli.main import run
 from tests.support.models import EXAMPLES, ROOT, session
 
 MODEL = str(EXAMPLES / "transformer.onnx")

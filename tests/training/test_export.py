@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 import pytest
 import safetensors.numpy
-from onnx_autodiff.cli.main import run as command
 
 import onnx_autodiff as ad
+from onnx_autodiff.cli.main import run as command
 from tests.support.models import input_names, op_types, output_names, parse, random, run
 from tests.training.loop import Steps, batch, mlp
 
@@ -102,3 +102,13 @@ def test_state_from_another_model_is_refused(tmp_path, capsys):
         assert message in capsys.readouterr().err and not (tmp_path / "out.onnx").exists()
     assert export("source.onnx", "step.state.safetensors") == 0
     assert (run(tmp_path / "out.onnx", x=X)["y"] == X * random(2)).all()
+
+
+def test_a_weight_that_is_named_like_a_slot():
+    source = parse(f"{HEAD} {{ m = Mul(x, w)  y = Add(m, b) }}", w=random(2), b=random(2, seed=1))
+    source.graph.initializer[1].name = source.graph.node[1].input[1] = "w.sum"
+    steps = Steps(source, loss="mse", optimizer="sgd")
+    steps(0.5, x=X, target=TARGET)
+    np.testing.assert_allclose(run(ad.export(source, steps.state), x=X)["y"], steps(x=X, target=TARGET)["y"], 1e-6)
+    with pytest.raises(ad.UsageError, match=r"stores 'w\.sum', a name that the optimizer needs"):
+        ad.grad(source, loss="mse", optimizer="adagrad")

@@ -6,9 +6,9 @@ from xml.etree import ElementTree
 
 import onnx
 import pytest
-from onnx_autodiff.cli.main import run
 
 import onnx_autodiff as ad
+from onnx_autodiff.cli.main import run
 from tests.support.models import ROOT, parse, random
 from tests.verification.faults import scaled
 

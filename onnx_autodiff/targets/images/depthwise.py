@@ -10,7 +10,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from onnx_autodiff.emit.arrays import as_matrix, dim, reshape, transpose
+from onnx_autodiff.emit.arrays import as_matrix, dim, flip, reshape, transpose
 from onnx_autodiff.emit.tensor import Tensor, constant, op
 from onnx_autodiff.graph.tensors import Array
 from onnx_autodiff.targets.images.geometry import Form
@@ -42,8 +42,8 @@ class Depthwise(Form):
 
     def input_grad(self, g: Tensor, w: Tensor) -> Tensor | None:
         channels, (rows, columns), image = self.geometry.channels, self.geometry.axes, laid_out(g, CHANNELS_FIRST)
-        if columns.count > _WIDEST:
-            return None
+        if columns.count > _WIDEST * columns.stride:
+            return self._by_flipped_filters(g, w)
         band = reshape(
             as_matrix(w, 1) @ self._taps(), channels, len(self._reach) * columns.count, rows.stride * columns.size
         )
@@ -58,6 +58,16 @@ class Depthwise(Form):
         )
         products = as_matrix(transpose(sources, [0, 2, 1]) @ blocks, 1)
         return reshape(op.Gemm(products, self._taps(), transB=1), self.geometry.weight_shape)
+
+    def _by_flipped_filters(self, g: Tensor, w: Tensor) -> Tensor | None:
+        """Conv shares its groups among threads, and ConvTranspose does not."""
+        axes = self.geometry.axes
+        before = [(axis.kernel - 1) * axis.dilation - axis.before for axis in axes]
+        after = [axis.size + axis.before - axis.count for axis in axes]
+        if any(axis.stride > 1 for axis in axes) or min(*before, *after) < 0:
+            return None
+        dilations = [axis.dilation for axis in axes]
+        return op.Conv(g, flip(flip(w, 2), 3), group=self.geometry.group, dilations=dilations, pads=[*before, *after])
 
     @property
     def _reach(self) -> Array:
