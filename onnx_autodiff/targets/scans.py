@@ -75,7 +75,7 @@ def _as_scan(n: Call) -> list[Tensor] | None:
 
 def _row_read(node: ir.Node, body: ir.Graph, length: Dim) -> tuple[Tensor, bool] | None:
     """The captured tensor of which `node` reads a row on each trip, and whether it starts from the last."""
-    if operator_name(node) != "Gather" or node.attributes.get_int("axis", 0):
+    if operator_name(node) != "Gather" or node.attributes.get_int("axis", 0) != 0:
         return None
     table, index = (Tensor(value) for value in node.inputs if value is not None)
     if table.value.graph is body or not table.shape or table.shape[0] != length:

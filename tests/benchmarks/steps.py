@@ -26,7 +26,7 @@ def write_models(name, folder):
         ad.save(ad.grad(folder / "model.onnx", loss=loss, **options), folder / f"{task}.onnx")
 
 
-def compare(name, task, folder, seconds=12):
+def compare(name, task, folder, seconds=10):
     workload, limit = WORKLOADS[name], WORKLOADS[name].limit * TASKS[task][1]
     sides = [
         Side(onnxruntime_side, folder / f"{task}.onnx", folder / "data.npz"),
@@ -39,8 +39,9 @@ def compare(name, task, folder, seconds=12):
         sides[-1].ask("time")
     peak, stock_peak, _, lean_peak = (side.ask("memory") for side in sides)
     if task == "gradient":
-        got, expected = (np.array(side.ask("sketch")) for side in sides[:2])
-        error = np.linalg.norm(got - expected) / np.linalg.norm(expected)
+        # One Relu that rounds to the other side sets PyTorch's own two results 2e-3 apart, so either may be matched.
+        got, *references = (np.array(side.ask("sketch")) for side in sides[:3])
+        error = min(np.linalg.norm(got - expected) / np.linalg.norm(expected) for expected in references)
         assert error < workload.tolerance, f"the gradient of {name} is {error:.1e} from PyTorch's"
     for side in sides:
         side.close()
