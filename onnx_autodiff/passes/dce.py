@@ -11,7 +11,7 @@ from onnx_autodiff.graph.validate import callers_first
 
 def erase_dead_code(model: ir.Model) -> None:
     erase_dead_nodes(model.graph)
-    called = {node.op_identifier() for node in walk(model.graph)}
+    called = {node.op_identifier() for node in walk(model.graph)} if model.functions else set()
     for function in callers_first(model):
         if function.identifier() in called:
             erase_dead_nodes(function.graph)

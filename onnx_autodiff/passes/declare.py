@@ -41,9 +41,9 @@ def declare_inner_values(model: ir.Model) -> None:
             value.type = value.shape = None
     for node in all_nodes(model):
         # Nothing but the file knows the types that a custom operator gives.
-        is_custom = schema_of(node, model.opset_imports) is None and node.op_identifier() not in model.functions
         for value in node.outputs:
-            if not value.is_graph_output():
+            if (value.type is not None or value.shape is not None) and not value.is_graph_output():
+                is_custom = schema_of(node, model.opset_imports) is None and node.op_identifier() not in model.functions
                 value.type, value.shape = value.type if is_custom else None, None
         for body in subgraphs(node):
             for value in (*body.inputs, *body.outputs):

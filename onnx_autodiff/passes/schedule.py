@@ -19,7 +19,8 @@ from onnx_autodiff.emit.tensor import Tensor
 from onnx_autodiff.graph.scopes import reads
 from onnx_autodiff.shapes.facts import Kind, facts_of
 
-_FEWEST_JOINED = 8  # With fewer, there is little to free, and the graph stays plain.
+# With few gradients or only tiny ones, the join would cost more than it is likely to save, and the order must do.
+_FEWEST_JOINED, _SMALLEST_JOINED = 8, 256
 
 
 def join_sinks(model: ir.Model, results: Mapping[ir.Value, ir.Value]) -> None:
@@ -27,9 +28,14 @@ def join_sinks(model: ir.Model, results: Mapping[ir.Value, ir.Value]) -> None:
     graph = model.graph
     shapes = {output: facts_of(output).static_shape for output in results if facts_of(output).kind is Kind.TENSOR}
     sizes = {output: math.prod(shape) for output, shape in shapes.items() if shape is not None and not output.uses()}
-    if len(sizes) < _FEWEST_JOINED:
-        return
     rank = {value: index for index, value in enumerate(in_order_of_use(graph, results.values()))}
+    if len(sizes) < _FEWEST_JOINED or max(sizes.values()) < _SMALLEST_JOINED:
+        for output in sorted(results, key=lambda v: rank[results[v]]):
+            copy = output.producer()
+            for sink in filter(None, (copy and copy.inputs[0] and copy.inputs[0].producer(), copy)):
+                if sink.graph is graph and all(reader is copy for v in sink.outputs for reader in v.consumers()):
+                    graph.append(sink)
+        return
     # The sink copies its gradient, and may compute it first. So that is a small one of the last layers'.
     smallest = min(sorted(sizes, key=lambda v: rank[results[v]])[-_FEWEST_JOINED // 2 :], key=sizes.__getitem__)
     sink = smallest.producer()

@@ -12,7 +12,12 @@ from onnx_autodiff.primitives.registry import guarded_lowering, lowering, primit
 
 def sum_to(g: Tensor, like: Tensor) -> Tensor:
     """Sum `g` over the axes along which `like` would be broadcast to it."""
-    return g if same_shape(g, like) else primitive("SumTo", g, like=like)
+    if same_shape(g, like):
+        return g
+    extra = (g.rank or 0) - (like.rank or 0)
+    if g.shape and extra > 0 and g.shape[extra:] == like.shape:  # A bias, which has only one form.
+        return op.ReduceSum(g, list(range(extra)), keepdims=0)
+    return primitive("SumTo", g, like=like)
 
 
 @lowering("SumTo")
@@ -27,8 +32,6 @@ def _known_ranks(n: Call) -> Tensor | None:
         return None
     target = [*[1] * (len(g.shape) - len(n.output.shape)), *n.output.shape]
     differing = [axis for axis, size in enumerate(g.shape) if size != target[axis]]
-    if (extra := len(g.shape) - len(n.output.shape)) and g.shape[extra:] == n.output.shape:
-        return op.ReduceSum(g, list(range(extra)), keepdims=0)
     # onnxruntime is several times faster on one run of adjacent axes at a time.
     runs = itertools.groupby(reversed(range(len(target))), key=lambda axis: target[axis] == 1)
     for axes in (sorted(run) for is_summed, run in runs if is_summed):

@@ -27,13 +27,16 @@ _TAKES_BFLOAT16 = frozenset(
 
 
 def make_portable(model: ir.Model) -> None:
-    def added() -> list[ir.Node]:
-        return [node for node in all_nodes(model) if ORIGIN in node.metadata_props and not node.domain]
+    def added(nodes: list[ir.Node]) -> list[ir.Node]:
+        return [node for node in nodes if ORIGIN in node.metadata_props and not node.domain]
 
-    pools = [node for node in all_nodes(model) if operator_name(node) in ("MaxPool", "AveragePool", "LpPool")]
+    nodes = all_nodes(model)
+    pools = [node for node in nodes if operator_name(node) in ("MaxPool", "AveragePool", "LpPool")]
+    pads = added([node for node in nodes if node.op_type == "Pad"])
     rewrite(model, [node for node in pools if _is_overestimated(node, model)], "grad", _with_true_sizes)
-    rewrite(model, [node for node in added() if node.op_type == "Pad"], "grad", _pad_every_axis)
-    rewrite(model, [node for node in added() if _computes_in_bfloat16(node)], "grad", _in_single_precision)
+    rewrite(model, pads, "grad", _pad_every_axis)
+    nodes = all_nodes(model) if pools or pads else nodes
+    rewrite(model, [node for node in added(nodes) if _computes_in_bfloat16(node)], "grad", _in_single_precision)
 
 
 def _is_overestimated(pool: ir.Node, model: ir.Model) -> bool:
@@ -65,10 +68,10 @@ def _pad_every_axis(n: Call) -> Tensor | None:
 
 
 def _computes_in_bfloat16(node: ir.Node) -> bool:
-    if node.op_type in _TAKES_BFLOAT16 or subgraphs(node):
+    if node.op_type in _TAKES_BFLOAT16:
         return False
     facts = [facts_of(value) for value in (*node.inputs, *node.outputs) if value is not None]
-    return any(f.dtype == BFLOAT16 for f in facts) and all(f.kind is Kind.TENSOR for f in facts)
+    return BFLOAT16 in [f.dtype for f in facts] and all(f.kind is Kind.TENSOR for f in facts) and not subgraphs(node)
 
 
 def _in_single_precision(n: Call) -> list[Tensor]:

@@ -82,7 +82,7 @@ def gradient_rule(
 
 
 def rule_of(node: ir.Node) -> Rule | None:
-    rule: Rule | None = node.meta.get(OWN_RULE) or RULES.get(operator_name(node))
+    rule: Rule | None = node.meta.data.get(OWN_RULE) or RULES.get(operator_name(node))
     return rule
 
 

@@ -53,10 +53,10 @@ class Session:
         options = ort.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = _FATAL_ONLY, device.threads or 0
         options.add_session_config_entry("session.force_spinning_stop", "1")  # Another session may run next.
+        options.enable_mem_pattern = False  # Its block would come on top of the arena that the first step grew.
         self.inputs = frozenset(map(name_of, model.graph.inputs))
         if any(name.endswith(DOWN) for name in self.inputs):  # Adapters are chosen to save memory.
             leave_matrices_unpacked(model)
-            options.enable_mem_pattern = False  # Its block would come on top of the arena that the first step grew.
         with tempfile.TemporaryDirectory(prefix="onnx-autodiff-", ignore_cleanup_errors=True) as scratch:
             try:
                 _move_to_disk(model, path := Path(scratch, "model.onnx"))

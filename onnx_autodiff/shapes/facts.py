@@ -22,6 +22,7 @@ _KEY = "onnx_autodiff.facts"
 
 FLOATS = frozenset([ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16])
 INDEX_TYPES = frozenset([ir.DataType.INT64, ir.DataType.INT32])
+_TRACKED = FLOATS | INDEX_TYPES | {ir.DataType.BOOL}
 
 RAGGED = fresh()  # In a sequence's shape: the elements may differ along this axis.
 
@@ -109,7 +110,7 @@ def holding(dtype: ir.DataType, content: Any) -> Facts:
 
 def of_tensor(tensor: ir.TensorProtocol) -> Facts:
     limit = _MAX_FLOAT_CONTENT if tensor.dtype in FLOATS else MAX_CONTENT
-    if tensor.size > limit or tensor.dtype not in (*FLOATS, *INDEX_TYPES, ir.DataType.BOOL):
+    if tensor.size > limit or tensor.dtype not in _TRACKED:
         return Facts(tensor.dtype, tuple(tensor.shape.numpy()))
     array = read(tensor)
     return holding(tensor.dtype, array.astype(float) if tensor.dtype in FLOATS else array)

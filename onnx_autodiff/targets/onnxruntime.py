@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import onnx_ir as ir
 
+from onnx_autodiff.graph.scopes import all_nodes
 from onnx_autodiff.passes.dce import erase_dead_code
 from onnx_autodiff.passes.declare import declare_inner_values, shield_outputs
 from onnx_autodiff.passes.identities import remove_identities
@@ -21,17 +22,25 @@ from onnx_autodiff.targets.images import lower_convolutions
 from onnx_autodiff.targets.scans import scan_where_possible
 from onnx_autodiff.targets.sparse import join_sparse_terms
 
+# In order, each with the operators of which it needs one. Every pass walks the whole model, which adds up.
+_LOWERINGS: list[tuple[Callable[[ir.Model], None], tuple[str, ...] | None]] = [
+    (join_sparse_terms, ("ScatterAdd", "Unslice")),
+    (lower_convolutions, ("ConvWeightGrad",)),
+    (lower_primitives, None),
+    (store_levels_transposed, ("DequantizeLinear",)),
+    (read_weights_in_place, ("Transpose",)),
+    (shield_signed_levels, ("QuantizeLinear", "DequantizeLinear")),
+    (scan_where_possible, ("Loop",)),
+]
+
 
 def finish(model: ir.Model, gradients: Mapping[ir.Value, ir.Value]) -> None:
     """Make `model` ready to save. `gradients` maps each new output to the value that it is the gradient of."""
     erase_dead_code(model)
-    join_sparse_terms(model)
-    lower_convolutions(model)
-    lower_primitives(model)
-    store_levels_transposed(model)
-    read_weights_in_place(model)
-    shield_signed_levels(model)
-    scan_where_possible(model)
+    present = {node.op_type for node in all_nodes(model)}
+    for lower, triggers in _LOWERINGS:
+        if triggers is None or not present.isdisjoint(triggers):
+            lower(model)
     avoid_pitfalls(model)
     read_sizes_early(model)
     erase_dead_code(model)

@@ -93,6 +93,8 @@ class Mode:
 
     def _drop(self, n: Call, place: list[Tensor]) -> Replacement:
         x, ratio, training = n.inputs[0], n.optional(1), n.optional(2)
+        if ratio is not None and ratio.numbers == [0]:
+            return _keep_all(n)
         ratio = constant(0.5) if ratio is None else scalar(ratio).cast(ir.DataType.FLOAT)
         if training is not None and training.numbers is None and self._options.dropout != "on":
             ratio = ratio * scalar(training).cast(ratio.dtype)

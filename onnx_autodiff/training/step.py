@@ -8,6 +8,7 @@ from collections.abc import Container, Iterable, Mapping
 import onnx_ir as ir
 
 from onnx_autodiff.emit.arrays import flat
+from onnx_autodiff.emit.barrier import after
 from onnx_autodiff.emit.builder import current_builder
 from onnx_autodiff.emit.tensor import Tensor, op
 from onnx_autodiff.engine.interface import Interface
@@ -66,11 +67,11 @@ def add_update(
             own = settings | {"weight_decay": 0} if weight in undecayed else settings
             Update(weight, variables, own, rate, count.now).apply(FORMULAS[str(options.optimizer)], g)
 
-    def accumulate(batch: Mapping[Variable, Tensor]) -> None:
+    def accumulate() -> None:
         seen, sums = variables.shared("accumulated"), {weight: variables.slot(weight, "grad") for weight in gradients}
         seen.now = (seen.now + 1) % options.accumulate
         for weight, total in sums.items():
-            total.now += batch[weight] / (options.accumulate if options.reduction == "mean" else 1)
+            total.now += views[weight] / (options.accumulate if options.reduction == "mean" else 1)
 
         def descend_and_clear() -> None:
             descend({weight: total.now for weight, total in sums.items()}, None)
@@ -82,17 +83,16 @@ def add_update(
     def step() -> None:
         for statistic, following in statistics.items():
             statistic.now = following
-        batch = {weight: op.Squeeze(view, [0]) for weight, view in views.items()}
         if options.accumulate > 1:
-            accumulate(batch)
+            accumulate()
         else:
-            descend(batch, norm)
+            descend(views, norm)
 
     # onnxruntime starts from the If's latest producer in the file. That must be the test, whose terms are in order,
     # and not some gradient's node that its optimizer has replaced. So the If reads views. See passes/schedule.py.
-    views = {weight: op.Unsqueeze(g, [0]) for weight, g in gradients.items()}
+    views = {weight: after(g, rate) for weight, g in gradients.items()}
     # One pass over the gradients serves both the test and the clipping.
-    norm = _norm(views.values())
+    norm = _norm(gradients.values())
     witnesses = [_norm(statistics.values())] if statistics else []
     is_finite = op.Sum(*(witness.cast(norm.dtype) for witness in witnesses), norm) < math.inf
     variables.when(is_finite, step)

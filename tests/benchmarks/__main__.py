@@ -1,15 +1,22 @@
 """`make bench`. Arguments choose benchmarks, or single workloads of `steps`."""
 
-import importlib
+import subprocess
 import sys
 
-from tests.benchmarks.processes import THREADS, cpu_model
+from tests.benchmarks.processes import ROOT, THREADS, cpu_model
 
 BENCHMARKS = ("steps", "memory", "lora", "loops", "derivatives", "parallel", "scale")
 
-print(f"{cpu_model()}, {THREADS} threads\n")
+
+def run(benchmark, *arguments):
+    """In a process of its own, since a child's peak memory starts from its parent's."""
+    code = f"import sys; from tests.benchmarks.{benchmark} import main; main(*sys.argv[1:])"
+    subprocess.run([sys.executable, "-c", code, *arguments], cwd=ROOT, check=True)
+
+
+print(f"{cpu_model()}, {THREADS} threads\n", flush=True)
 chosen = sys.argv[1:] or BENCHMARKS
 if workloads := [name for name in chosen if name not in BENCHMARKS]:
-    importlib.import_module("tests.benchmarks.steps").main(*workloads)
+    run("steps", *workloads)
 for name in filter(BENCHMARKS.__contains__, chosen):
-    importlib.import_module(f"tests.benchmarks.{name}").main()
+    run(name)

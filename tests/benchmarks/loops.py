@@ -1,13 +1,12 @@
 """How a Loop's backward pass grows with its trips, and what the stitch strategies do to its memory."""
 
-import resource
 import timeit
 
 import numpy as np
 
 import onnx_autodiff as ad
 from onnx_autodiff.strategy import Strategy
-from tests.benchmarks.processes import call_in_process, load_session, megabytes, print_table
+from tests.benchmarks.processes import call_in_process, load_session, print_table, resident_megabytes
 from tests.support.models import as_proto, parse, random
 
 LOOP = """g (int64 n, float[B, W] start, float[T, B, W] xs, float[W, W] w) => (float[B, W] y) {
@@ -35,9 +34,9 @@ def best(run):
 
 def print_cost(strategy):
     run = runner(DEEP_BODY, 1000, 128, 128, stitch=strategy)
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = resident_megabytes("VmRSS")
     run()
-    print(megabytes(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before), best(run))
+    print(resident_megabytes("VmHWM") - before, best(run))
 
 
 def main():

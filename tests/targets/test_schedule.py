@@ -26,10 +26,10 @@ def test_each_layer_is_finished_before_the_next_is_begun(options, tmp_path):
     """The optimizer fuses a Transpose into each weight's gradient, and so moves those to the end of the graph."""
     layer = "[mix#] m# = MatMul(w#, h#)  a# = Add(m#, b#)  [bend#] h@ = Sin(a#)"
     body = "\n".join(layer.replace("#", str(i)).replace("@", str(i + 1)) for i in range(LAYERS))
-    weights = {f"{kind}{i}": random(2, 4, size, seed=i) for i in range(LAYERS) for kind, size in (("w", 4), ("b", 3))}
-    source = parse(f"g (float[2, 4, 3] h0) => (float[2, 4, 3] h{LAYERS}) {{ {body} }}", **weights)
+    weights = {f"{kind}{i}": random(16, 4, size, seed=i) for i in range(LAYERS) for kind, size in (("w", 4), ("b", 3))}
+    source = parse(f"g (float[16, 4, 3] h0) => (float[16, 4, 3] h{LAYERS}) {{ {body} }}", **weights)
     derived = ad.grad(source, loss="mse", weights="inputs", **options)
-    feeds = ad.initial_state(derived, source) | {"h0": random(2, 4, 3), "target": random(2, 4, 3)}
+    feeds = ad.initial_state(derived, source) | {"h0": random(16, 4, 3), "target": random(16, 4, 3)}
     feeds |= {"learning_rate": np.array(0.1, np.float32)} if "optimizer" in options else {}
     order = executed(derived, feeds, tmp_path)
 

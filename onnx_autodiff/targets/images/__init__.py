@@ -29,9 +29,6 @@ _INPUT_GRAD, _WEIGHT_GRAD, _SUM_TO = (f"{PRIVATE_DOMAIN}.{op}" for op in ("ConvI
 
 
 def lower_convolutions(model: ir.Model) -> None:
-    nodes = all_nodes(model)
-    if not any(operator_name(node) == _WEIGHT_GRAD for node in nodes):
-        return
     fed = _computed_from_inputs(model.graph)
 
     def lower(n: Call) -> Tensor | None:
@@ -50,7 +47,7 @@ def lower_convolutions(model: ir.Model) -> None:
         return layouts.channel_sums(n) if operator == _SUM_TO else layouts.follow(n)
 
     wanted = {"Conv", _INPUT_GRAD, _WEIGHT_GRAD, _SUM_TO, *layouts.ELEMENTWISE}
-    rewrite(model, [node for node in nodes if operator_name(node) in wanted], "grad", lower)
+    rewrite(model, [node for node in all_nodes(model) if operator_name(node) in wanted], "grad", lower)
     if any(TRANSPOSED in node.metadata_props for node in model.graph):
         make_masks_early(model)
 
