@@ -23,30 +23,47 @@ from onnx_autodiff.shapes.facts import Kind, facts_of
 _FEWEST_JOINED, _SMALLEST_JOINED = 8, 256
 
 
-def join_sinks(model: ir.Model, results: Mapping[ir.Value, ir.Value]) -> None:
+def order_sinks(model: ir.Model, results: Mapping[ir.Value, ir.Value]) -> None:
     """`results` maps each new output, which an Identity makes, to the forward value that it is the gradient of."""
-    graph = model.graph
-    shapes = {output: facts_of(output).static_shape for output in results if facts_of(output).kind is Kind.TENSOR}
-    sizes = {output: math.prod(shape) for output, shape in shapes.items() if shape is not None and not output.uses()}
-    rank = {value: index for index, value in enumerate(in_order_of_use(graph, results.values()))}
-    if len(sizes) < _FEWEST_JOINED or max(sizes.values()) < _SMALLEST_JOINED:
-        for output in sorted(results, key=lambda v: rank[results[v]]):
-            copy = output.producer()
-            for sink in filter(None, (copy and copy.inputs[0] and copy.inputs[0].producer(), copy)):
-                if sink.graph is graph and all(reader is copy for v in sink.outputs for reader in v.consumers()):
-                    graph.append(sink)
-        return
-    # The sink copies its gradient, and may compute it first. So that is a small one of the last layers'.
-    smallest = min(sorted(sizes, key=lambda v: rank[results[v]])[-_FEWEST_JOINED // 2 :], key=sizes.__getitem__)
-    sink = smallest.producer()
-    assert sink is not None and sink.inputs[0] is not None
-    joined = [sink.inputs[0] if v is smallest else v for v in sorted(shapes, key=lambda v: rank[results[v]])]
+    rank = {value: index for index, value in enumerate(in_order_of_use(model.graph, results.values()))}
+    outputs = sorted(results, key=lambda output: rank[results[output]])
+    tensors = [output for output in outputs if facts_of(output).kind is Kind.TENSOR]
+    shapes = {output: facts_of(output).static_shape for output in tensors if not output.uses()}
+    sizes = {output: math.prod(shape) for output, shape in shapes.items() if shape is not None}
+    if len(sizes) >= _FEWEST_JOINED and max(sizes.values()) >= _SMALLEST_JOINED:
+        # The sink copies its gradient, and may compute it first. So that is a small one of the last layers'.
+        _join(model, tensors, min(list(sizes)[-_FEWEST_JOINED // 2 :], key=sizes.__getitem__))
+    else:
+        for output in outputs:
+            _move_to_the_end(model.graph, output)
+
+
+def _join(model: ir.Model, outputs: list[ir.Value], carrier: ir.Value) -> None:
+    sink, gradient = _copy_behind(carrier)
     # A loss comes last, and so runs first. It would otherwise hold the last layer throughout.
-    losses = [v for v in graph.outputs if v not in results and facts_of(v).is_float and _is_scalar(v)]
-    with Builder(model, graph).active() as builder:
+    ours = set(outputs)
+    losses = [v for v in model.graph.outputs if v not in ours and facts_of(v).is_float and _is_scalar(v)]
+    joined = [gradient if output is carrier else output for output in outputs]
+    with Builder(model, model.graph).active() as builder:
         builder.work_for("schedule", "grad")
-        sink.replace_input_with(0, after(Tensor(sink.inputs[0]), *map(Tensor, [*joined, *losses])).value)
-    graph.append(sink)
+        sink.replace_input_with(0, after(Tensor(gradient), *map(Tensor, [*joined, *losses])).value)
+    model.graph.append(sink)
+
+
+def _move_to_the_end(graph: ir.Graph, output: ir.Value) -> None:
+    """With the node that computes it, which becomes the sink once the Identity is removed."""
+    copy, gradient = _copy_behind(output)
+    if not output.uses():
+        maker = gradient.producer()
+        if maker is not None and all(reader is copy for value in maker.outputs for reader in value.consumers()):
+            graph.append(maker)
+        graph.append(copy)
+
+
+def _copy_behind(output: ir.Value) -> tuple[ir.Node, ir.Value]:
+    copy = output.producer()
+    assert copy is not None and copy.inputs[0] is not None
+    return copy, copy.inputs[0]
 
 
 def in_order_of_use(graph: ir.Graph, values: Iterable[ir.Value]) -> list[ir.Value]:

@@ -12,7 +12,7 @@ from onnx_autodiff.passes.declare import declare_inner_values, shield_outputs
 from onnx_autodiff.passes.identities import remove_identities
 from onnx_autodiff.passes.names import make_names_unique
 from onnx_autodiff.passes.pitfalls import avoid_pitfalls
-from onnx_autodiff.passes.schedule import join_sinks
+from onnx_autodiff.passes.schedule import order_sinks
 from onnx_autodiff.passes.shape_reads import read_sizes_early
 from onnx_autodiff.passes.signed_levels import shield_signed_levels
 from onnx_autodiff.passes.transposed_levels import store_levels_transposed
@@ -44,7 +44,7 @@ def finish(model: ir.Model, gradients: Mapping[ir.Value, ir.Value]) -> None:
     avoid_pitfalls(model)
     read_sizes_early(model)
     erase_dead_code(model)
-    join_sinks(model, gradients)
+    order_sinks(model, gradients)
     remove_identities(model)
     shield_outputs(model.graph)
     declare_inner_values(model)
