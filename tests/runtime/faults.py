@@ -4,6 +4,7 @@ AT_A_STEP = """
 import os, signal
 from onnx_autodiff.runtime.progress import Position
 from onnx_autodiff.runtime.ranks import launched
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 add_step = Position.add_step
 def add_step_and_signal(position, outcome):
     add_step(position, outcome)
