@@ -319,3 +319,25 @@ def test_a_transposed_scan_output_times_a_vector():
             body = b (double[3] s, double[3] r) => (double[3] t, double[3] c) { t = Mul(s, r)  c = Sin(t) }>
         y = MatMul(columns, v) }""")
     assert_matches_differences(model, {"x": doubles(3), "rows": doubles(2, 3), "v": doubles(2)})
+
+
+@pytest.mark.parametrize(("operator", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+def test_a_batch_first_layer_is_a_transposed_one(operator, gates):
+    """onnxruntime has no kernel for `layout = 1`, so it is compared with the layout that has one."""
+    weights = {"w": random(2, 3 * gates, 4), "r": random(2, 3 * gates, 3), "b": random(2, 6 * gates)}
+    feeds = {"x": random(5, 6, 4), "h": random(2, 6, 3), "y_grad": random(5, 2, 6, 3), "last_grad": random(2, 6, 3)}
+
+    def batch_first(array):
+        return np.moveaxis(array, -2, 0)
+
+    def results(layout, arrays):
+        text = f"""g (float{list(arrays["x"].shape)} x, float{list(arrays["h"].shape)} h)
+            => (float[?, ?, ?, ?] y, float[?, ?, ?] last) {{ y, last = {operator}
+            <hidden_size = 3, direction = "bidirectional", layout = {layout}>(x, w, r, b, lengths, h) }}"""
+        model = parse(text, lengths=np.int32([5, 2, 1, 4, 5, 3]), **weights)
+        return run(ad.grad(model, wrt=["@inputs", "@weights"]), arrays)
+
+    actual = results(1, {name: batch_first(array).copy() for name, array in feeds.items()})
+    for name, expected in results(0, feeds).items():
+        expected = expected if name.removesuffix("_grad") in weights else batch_first(expected)
+        np.testing.assert_allclose(actual[name], expected, atol=1e-5, strict=True, err_msg=name)
