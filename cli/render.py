@@ -38,8 +38,9 @@ def print_rows(rows: Iterable[Sequence[str]], limit: int | None = None, more: st
     """Indented columns. Past `limit`, the rows are only counted."""
     from rich.cells import cell_len
 
-    table = [[plain(cell) for cell in row] for row in rows]
-    shown = table if limit is None or len(table) <= limit + 1 else table[:limit]
+    table = list(rows)
+    limit = None if limit is None or len(table) <= limit + 1 else limit
+    shown = [[plain(cell) for cell in row] for row in table[:limit]]
     widths = [max(map(cell_len, column)) for column in zip(*shown)]
     for row in shown:
         click.echo("  " + "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths)).rstrip())

@@ -63,11 +63,11 @@ class Builder:
         """Add a node. `outputs` is their number, or their facts where the caller knows better than inference."""
         while inputs and inputs[-1] is None:
             inputs = inputs[:-1]
-        given = {name: value for name, value in (attributes or {}).items() if value is not None}
+        given = {name: value for name, value in attributes.items() if value is not None} if attributes else {}
         count = outputs if isinstance(outputs, int) else len(outputs)
-        key = (domain, op_type, count, *inputs, *((name, _hashable(value)) for name, value in given.items()))
-        if key in self._built:
-            return self._built[key]
+        key = (domain, op_type, count, *inputs, *given, *map(_hashable, given.values()))
+        if (built := self._built.get(key)) is not None:
+            return built
         node = self.new_node(op_type, inputs, given, domain=domain, outputs=outputs)
         if count == 1 and op_type != "Constant" and (known := _known_integers(facts_of(node.outputs[0]))) is not None:
             detach([node])

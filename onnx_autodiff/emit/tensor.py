@@ -17,7 +17,7 @@ from onnx_autodiff.shapes.facts import Facts, Shape, facts_of
 END = 2**63 - 1  # A bound for Slice that lies past every end.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Tensor:
     """A value in the graph being built. Python numbers that meet it take its type."""
 
@@ -145,10 +145,9 @@ class Operator:
         schema = schema_for(self._op_type, builder.model.opset_imports[""])
         if schema is None:
             raise AttributeError(f"{self._op_type} is not an operator of opset {builder.model.opset_imports['']}")
-        variables = input_type_variables(schema)
-        typed = [(variables[min(index, len(variables) - 1)], operand) for index, operand in enumerate(inputs)]
-        bound = {variable: operand.dtype for variable, operand in typed if isinstance(operand, Tensor)}
-        values = [_value(operand, bound.get(variable)) for variable, operand in typed]
+        values: Sequence[ir.Value | None] = [operand.value for operand in inputs if isinstance(operand, Tensor)]
+        if len(values) < len(inputs):
+            values = _with_constants(inputs, input_type_variables(schema))
         return [Tensor(value) for value in builder.emit(self._op_type, values, attributes, outputs=results)]
 
 
@@ -160,6 +159,13 @@ class _Operators:
 
 
 op = _Operators()
+
+
+def _with_constants(operands: Sequence[Operand | None], variables: Sequence[str]) -> list[ir.Value | None]:
+    """Plain numbers take the type of a tensor that has the same type variable."""
+    typed = [(variables[min(index, len(variables) - 1)], operand) for index, operand in enumerate(operands)]
+    bound = {variable: operand.dtype for variable, operand in typed if isinstance(operand, Tensor)}
+    return [_value(operand, bound.get(variable)) for variable, operand in typed]
 
 
 def _value(operand: Operand | None, dtype: ir.DataType | None) -> ir.Value | None:

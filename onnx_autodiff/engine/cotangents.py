@@ -17,6 +17,8 @@ from onnx_autodiff.shapes.sequences import unwrapped
 
 def cotangent_facts(primal: Facts) -> Facts:
     """A cotangent is shaped like its value. That of an optional is that of its content, or empty."""
+    if primal.kind is Kind.TENSOR:
+        return primal.without_content()
     if primal.kind is Kind.OPTIONAL:
         return Facts(primal.dtype)
     return Facts(primal.dtype, None if primal.is_empty else primal.shape, kind=unwrapped(primal).kind)

@@ -62,8 +62,7 @@ class Sweep:
 def accumulate(totals: dict[ir.Value, Tensor], contributions: Contributions) -> None:
     for value, g in contributions:
         g = cotangents.label(g, Tensor(value))
-        total = cotangents.add(totals[value], g) if value in totals else g
-        totals[value] = cotangents.label(total, Tensor(value))
+        totals[value] = cotangents.label(cotangents.add(totals[value], g), Tensor(value)) if value in totals else g
 
 
 def rule_results(n: Call, incoming: Grads) -> Iterator[tuple[int, Tensor]]:

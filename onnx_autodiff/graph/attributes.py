@@ -20,8 +20,11 @@ class Attributes:
     """Each reader takes the node's own value, else the schema's default, else the one given here."""
 
     def __init__(self, node: ir.Node, opsets: Mapping[str, builtins.int]) -> None:
-        self.node = node
-        self.schema = schema_of(node, opsets)
+        self.node, self._opsets = node, opsets
+
+    @property
+    def schema(self) -> onnx.defs.OpSchema | None:
+        return schema_of(self.node, self._opsets)
 
     def has(self, name: str) -> bool:
         return name in self.node.attributes

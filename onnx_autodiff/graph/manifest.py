@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
@@ -114,11 +114,10 @@ def step_of(model: ir.Model) -> Step | None:
 
 
 def _write(model: ir.Model, transforms: list[Transform]) -> None:
-    def without_empty_by(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-        return {name: content for name, content in fields if name != "by" or content}
+    def fields_of(entry: Transform | Step | Port) -> dict[str, Any]:
+        return {name: content for name, content in vars(entry).items() if name != "by" or content}
 
-    entries = [asdict(transform, dict_factory=without_empty_by) for transform in transforms]
-    model.metadata_props[KEY] = json.dumps({"format": FORMAT, "transforms": entries})
+    model.metadata_props[KEY] = json.dumps({"format": FORMAT, "transforms": transforms}, default=fields_of)
 
 
 def _transform(entry: dict[str, Any]) -> Transform:

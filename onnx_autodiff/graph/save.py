@@ -79,7 +79,7 @@ def _write(model: ir.Model | onnx.ModelProto, path: Path) -> list[Path]:
     else:
         starting = state.StateFile({})
     with warnings.catch_warnings(action="ignore"):  # onnx calls its own text format experimental
-        onnx.save(model, path, format_of(path))
+        path.write_bytes(onnx.serialization.registry.get(format_of(path)).serialize_proto(model))
     if starting.arrays:
         files.append(state.file_beside(path))
         state.write_file(starting, files[-1])

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_autodiff.graph.names import origin_of
 
 MAIN_GRAPH = "the main graph"
+CONTROL_FLOW = frozenset(["If", "Loop", "Scan", "SequenceMap"])
 
 _HOLDING_GRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
@@ -33,17 +34,17 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 def nested(graph: ir.Graph) -> Iterator[ir.Graph]:
     """`graph` and every graph inside it, outermost first."""
     yield graph
-    for node in graph:
-        for subgraph in subgraphs(node):
-            yield from nested(subgraph)
+    for subgraph in graphs_in(graph):
+        yield from nested(subgraph)
 
 
 def walk(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
     """Each node, followed by the nodes inside it."""
     for node in nodes:
         yield node
-        for subgraph in subgraphs(node):
-            yield from walk(subgraph)
+        if node.attributes.data:  # Most have none, and walks are a tenth of a command's time.
+            for subgraph in subgraphs(node):
+                yield from walk(subgraph)
 
 
 def roots(model: ir.Model) -> list[ir.Graph]:
@@ -55,13 +56,18 @@ def all_graphs(model: ir.Model) -> list[ir.Graph]:
     return [graph for root in roots(model) for graph in nested(root)]
 
 
+def graphs_in(nodes: Iterable[ir.Node]) -> list[ir.Graph]:
+    """The subgraphs of these nodes themselves."""
+    return [graph for node in nodes if node.attributes.data for graph in subgraphs(node)]
+
+
 def all_nodes(model: ir.Model) -> list[ir.Node]:
     return [node for root in roots(model) for node in walk(root)]
 
 
 def defined_in(graph: ir.Graph) -> list[ir.Value]:
     """The values of this graph itself, in order of definition."""
-    results = (value for node in graph for value in node.outputs if value.name != "")
+    results = [value for node in graph for value in node.outputs if value.name != ""]
     return list(dict.fromkeys([*graph.inputs, *graph.initializers.values(), *results]))
 
 
@@ -81,7 +87,7 @@ def reads(node: ir.Node) -> list[ir.Value]:
 
 
 def is_used(value: ir.Value) -> bool:
-    return value.is_graph_output() or bool(value.uses())
+    return bool(value.uses()) or value.is_graph_output()
 
 
 def places(model: ir.Model) -> dict[ir.Graph, str]:

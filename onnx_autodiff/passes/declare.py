@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.graph.edit import copy_value, graph_of, orphan, rewire
 from onnx_autodiff.graph.schemas import schema_of
-from onnx_autodiff.graph.scopes import all_graphs, all_nodes, operator_name, subgraphs
+from onnx_autodiff.graph.scopes import CONTROL_FLOW, all_nodes, graphs_in, operator_name, roots, subgraphs
 from onnx_autodiff.shapes.dims import Symbolic
 from onnx_autodiff.shapes.facts import Kind, facts_of
 
@@ -29,7 +29,8 @@ def declare(value: ir.Value, *, with_names: bool = False, rank_hint: ir.Shape | 
 
 def declare_inner_values(model: ir.Model) -> None:
     """Declare the inputs and outputs of subgraphs, and forget what the source declared for other inner values."""
-    for graph in all_graphs(model):
+    nodes = all_nodes(model)
+    for graph in (*roots(model), *graphs_in(nodes)):
         for value in graph.initializers.values():
             if value.const_value is not None and not value.is_graph_input():
                 value.type, value.shape = (
@@ -39,17 +40,16 @@ def declare_inner_values(model: ir.Model) -> None:
     for function in model.functions.values():
         for value in (*function.inputs, *function.outputs):
             value.type = value.shape = None
-    for node in all_nodes(model):
+    for node in nodes:
         # Nothing but the file knows the types that a custom operator gives.
         for value in node.outputs:
             if (value.type is not None or value.shape is not None) and not value.is_graph_output():
                 is_custom = schema_of(node, model.opset_imports) is None and node.op_identifier() not in model.functions
                 value.type, value.shape = value.type if is_custom else None, None
-        for body in subgraphs(node):
+        for body in subgraphs(node) if operator_name(node) in CONTROL_FLOW else ():
             for value in (*body.inputs, *body.outputs):
-                if operator_name(node) in ("If", "Loop", "Scan", "SequenceMap"):
-                    # onnxruntime runs a Scan only if it knows the ranks.
-                    declare(value, rank_hint=value.shape if node.op_type == "Scan" else None)
+                # onnxruntime runs a Scan only if it knows the ranks.
+                declare(value, rank_hint=value.shape if node.op_type == "Scan" else None)
 
 
 def shield_outputs(graph: ir.Graph) -> None:

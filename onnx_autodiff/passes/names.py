@@ -7,15 +7,16 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from onnx_autodiff.graph.names import Namespace
-from onnx_autodiff.graph.scopes import defined_in, nested, roots, walk
+from onnx_autodiff.graph.scopes import defined_in, graphs_in, roots, walk
 
 
 def make_names_unique(model: ir.Model) -> None:
     """Inputs and outputs keep their names, then the outermost and first holder of each name."""
     for root in roots(model):
-        values = [*root.inputs, *root.outputs, *(value for graph in nested(root) for value in defined_in(graph))]
-        _rename(dict.fromkeys(values))
-        _rename(walk(root))
+        nodes = list(walk(root))
+        inner = [value for graph in (root, *graphs_in(nodes)) for value in defined_in(graph)]
+        _rename(dict.fromkeys([*root.inputs, *root.outputs, *inner]))
+        _rename(nodes)
 
 
 def _rename(items: Iterable[ir.Value] | Iterable[ir.Node]) -> None:

@@ -60,6 +60,8 @@ def call_sites(model: ir.Model, function: ir.Function) -> list[ir.Node]:
 
 def _variants(model: ir.Model, signature: Callable[[ir.Node], Hashable]) -> Iterator[tuple[ir.Function, list[ir.Node]]]:
     """Each function, callers first, split by the signature of its calls. One that nothing calls is dropped."""
+    if not model.functions:
+        return
     sites: dict[ir.OperatorIdentifier, list[ir.Node]] = defaultdict(list)
     names = Namespace(function.name for function in model.functions.values())
 

@@ -44,7 +44,7 @@ def hoist_weights(model: ir.Model) -> None:
                 set_inputs(node, [*node.inputs, *(_parameter(weight, parameters) for weight in weights)])
         function.inputs.extend(parameters.values())
         extra[function.identifier()] = list(parameters)
-    for node in walk(main):
+    for node in walk(main) if extra else ():
         if weights := extra.get(node.op_identifier()):
             set_inputs(node, [*node.inputs, *weights])
 

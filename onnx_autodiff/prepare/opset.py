@@ -22,14 +22,20 @@ from onnx_autodiff.graph.tensors import read, stored_tensor
 from onnx_autodiff.shapes.products import REDUCTIONS
 
 
-def upgrade(model: ir.Model) -> None:
+def upgrade(model: ir.Model) -> bool:
+    """Returns whether any node may have changed."""
     versions = [root.opset_imports.get("", model.opset_imports.get("", WORKING_OPSET)) for root in roots(model)]
     target = max(WORKING_OPSET, *versions)
-    for root, version in zip(roots(model), versions):
-        for node in list(walk(root)):
-            for changed_in, change in _CHANGES.get(operator_name(node), ()):
-                if version < changed_in:
-                    change(Old(node))
+    due = [
+        (change, node)
+        for root, version in zip(roots(model), versions)
+        for node in walk(root)
+        for changed_in, change in _CHANGES.get(operator_name(node), ())
+        if version < changed_in
+    ]
+    for change, node in due:
+        change(Old(node))
+    for root in roots(model):
         root.opset_imports[""] = target
     if model.ir_version < 4:
         # These files had to list every initializer as an input, and no runtime lets a caller feed one.
@@ -37,6 +43,7 @@ def upgrade(model: ir.Model) -> None:
     model.ir_version = max(
         model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", target)])
     )
+    return bool(due)
 
 
 class Old:

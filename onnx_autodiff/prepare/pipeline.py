@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnx_autodiff.graph.load import ModelLike, working_copy
-from onnx_autodiff.graph.scopes import operator_name, subgraphs, walk
+from onnx_autodiff.graph.scopes import CONTROL_FLOW, operator_name, subgraphs, walk
 from onnx_autodiff.passes.names import make_names_unique
 from onnx_autodiff.prepare import dequantized, expand  # noqa: F401 (they also tell the shapes of fused operators)
 from onnx_autodiff.prepare.attribute_weights import lift_attribute_weights
@@ -19,8 +19,6 @@ from onnx_autodiff.prepare.sizes import fix_sizes
 from onnx_autodiff.shapes.facts import of_type
 from onnx_autodiff.shapes.infer import infer_graph, infer_model
 
-_CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap")
-
 
 def prepare(source: ModelLike, dims: Sequence[str] = (), input_shapes: Sequence[str] = ()) -> ir.Model:
     """A copy that computes the same, with a recent opset, unique names, all weights in the main graph, and facts."""
@@ -29,8 +27,8 @@ def prepare(source: ModelLike, dims: Sequence[str] = (), input_shapes: Sequence[
     bind_attributes(model)
     hoist_weights(model)
     make_names_unique(model)
-    upgrade(model)
-    make_names_unique(model)
+    if upgrade(model):
+        make_names_unique(model)
     refresh_facts(model)
     check_facts(model)
     if lift_attribute_weights(model):
@@ -47,7 +45,7 @@ def refresh_facts(model: ir.Model) -> None:
 def _infer_foreign_bodies(graph: ir.Graph, model: ir.Model) -> None:
     """An operator that nobody knows may hold subgraphs, as BeamSearch does. Only the file tells what they take."""
     for node in walk(graph):
-        for body in () if operator_name(node) in _CONTROL_FLOW else subgraphs(node):
+        for body in () if operator_name(node) in CONTROL_FLOW else subgraphs(node):
             types = (value.type or ir.TensorType(ir.DataType.FLOAT) for value in body.inputs)
             infer_graph(body, list(map(of_type, types)), model)
         if (function := model.functions.get(node.op_identifier())) is not None:

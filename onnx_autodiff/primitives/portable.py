@@ -26,11 +26,12 @@ _TAKES_BFLOAT16 = frozenset(
 )
 
 
-def make_portable(model: ir.Model) -> None:
+def make_portable(model: ir.Model, nodes: list[ir.Node]) -> None:
+    """`nodes` are all of the model's."""
+
     def added(nodes: list[ir.Node]) -> list[ir.Node]:
         return [node for node in nodes if ORIGIN in node.metadata_props and not node.domain]
 
-    nodes = all_nodes(model)
     pools = [node for node in nodes if operator_name(node) in ("MaxPool", "AveragePool", "LpPool")]
     pads = added([node for node in nodes if node.op_type == "Pad"])
     rewrite(model, [node for node in pools if _is_overestimated(node, model)], "grad", _with_true_sizes)

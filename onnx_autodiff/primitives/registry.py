@@ -56,9 +56,11 @@ def guarded_lowering(op_type: str) -> Callable[[_Lowering], _Lowering]:
 
 
 def lower_primitives(model: ir.Model) -> None:
-    while nodes := [node for node in all_nodes(model) if node.domain == PRIVATE_DOMAIN]:
-        rewrite(model, nodes, "grad", lowered)
-    make_portable(model)
+    nodes = all_nodes(model)
+    while private := [node for node in nodes if node.domain == PRIVATE_DOMAIN]:
+        rewrite(model, private, "grad", lowered)
+        nodes = all_nodes(model)
+    make_portable(model, nodes)
 
 
 def lowered(n: Call) -> Tensor:

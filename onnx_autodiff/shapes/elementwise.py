@@ -80,7 +80,9 @@ def broadcast_shapes(shapes: Iterable[Shape | None]) -> Shape | None:
     for shape in shapes:
         if shape is None:
             return None
-        if shape != result:
+        if not result:
+            result = shape
+        elif shape and shape != result:
             pairs = itertools.zip_longest(reversed(result), reversed(shape), fillvalue=1)
             result = tuple(dims.broadcast(a, b) for a, b in pairs)[::-1]
     return result

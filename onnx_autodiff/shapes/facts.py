@@ -35,7 +35,7 @@ class Kind(Enum):
     OTHER = "other"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Facts:
     """For a sequence or an optional, `dtype` and `shape` describe the tensors inside."""
 

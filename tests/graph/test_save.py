@@ -56,12 +56,12 @@ def test_writing_again_replaces_all_files(tmp_path):
 
 
 def test_an_interrupt_while_writing_leaves_nothing(tmp_path, monkeypatch):
-    def interrupted(model, path, format):
-        path.write_bytes(b"half")
+    def interrupted(path, content):
+        path.write_text("half")
         raise KeyboardInterrupt
 
     derived, before = ad.grad(write(linear(), tmp_path / "m.onnx", "m.data")), contents(tmp_path)
-    monkeypatch.setattr(onnx, "save", interrupted)
+    monkeypatch.setattr(type(tmp_path), "write_bytes", interrupted)
     with pytest.raises(KeyboardInterrupt):
         ad.save(derived, tmp_path / "out.onnx")
     assert contents(tmp_path) == before
