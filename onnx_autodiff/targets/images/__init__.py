@@ -30,6 +30,7 @@ _INPUT_GRAD, _WEIGHT_GRAD, _SUM_TO = (f"{PRIVATE_DOMAIN}.{op}" for op in ("ConvI
 
 def lower_convolutions(model: ir.Model) -> None:
     fed = _computed_from_inputs(model.graph)
+    kept: set[ir.Value] = set()
 
     def lower(n: Call) -> Tensor | None:
         if (result := fast_form(n)) is not None:
@@ -43,13 +44,14 @@ def lower_convolutions(model: ir.Model) -> None:
         if operator == _INPUT_GRAD:
             return _input_grad(n) if n.node.inputs[1] in fed else None
         if operator == _WEIGHT_GRAD:
+            kept.add(layouts.held(operands_of(n)[1])[0].value)
             return _weight_grad(n)
         return layouts.channel_sums(n) if operator == _SUM_TO else layouts.follow(n)
 
     wanted = {"Conv", _INPUT_GRAD, _WEIGHT_GRAD, _SUM_TO, *layouts.ELEMENTWISE}
     rewrite(model, [node for node in all_nodes(model) if operator_name(node) in wanted], "grad", lower)
     if any(TRANSPOSED in node.metadata_props for node in model.graph):
-        make_masks_early(model)
+        make_masks_early(model, kept)
 
 
 def _computed_from_inputs(graph: ir.Graph) -> set[ir.Value]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Container
 
 import onnx_ir as ir
 
@@ -13,13 +14,16 @@ from onnx_autodiff.graph.edit import erase, redirect
 from onnx_autodiff.graph.names import ORIGIN
 
 
-def make_masks_early(model: ir.Model) -> None:
-    """onnxruntime runs a node only when another needs it, so the activation's readers are made to wait for the mask."""
+def make_masks_early(model: ir.Model, kept: Container[ir.Value]) -> None:
+    """onnxruntime runs a node only when another needs it, so the activation's readers are made to wait for the mask.
+
+    Where the floats that a mask tests are `kept` anyway, it stays late.
+    """
     builder = Builder(model, model.graph)
     for node, following in itertools.pairwise(list(model.graph)):
         readers = node.outputs[0].consumers() if node.op_type in ("Relu", "Clip") else ()
         late = next((reader for reader in readers if _is_mask_of(node, reader)), None)
-        if late is None or late is following or following.graph is None:
+        if late is None or late.inputs[0] in kept or late is following or following.graph is None:
             continue
         x, y = (Tensor(value) for value in (node.inputs[0], node.outputs[0]) if value is not None)
         uses = [use for use in y.value.uses() if use.node is not late]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from onnx_autodiff.emit.arrays import arange, as_matrix, dim, reshape, transpose
+from onnx_autodiff.emit.barrier import after
 from onnx_autodiff.emit.tensor import Tensor, constant, op
 from onnx_autodiff.graph.tensors import Array
 from onnx_autodiff.targets.images.geometry import Axis, Form
@@ -26,17 +28,20 @@ class Patches(Form):
         if held(x)[1] != CHANNELS_LAST:
             return None
         rows, columns = self.geometry.axes
-        y = op.Gemm(self._patches(x), as_matrix(transpose(w, CHANNELS_LAST), 1), bias, transB=1)
+        y = op.Gemm(self._patches(laid_out(x, CHANNELS_LAST)), as_matrix(transpose(w, CHANNELS_LAST), 1), bias, transB=1)
         return restored(reshape(y, dim(held(x)[0], 0), rows.count, columns.count, self.geometry.filters), CHANNELS_LAST)
 
     def weight_grad(self, g: Tensor, x: Tensor) -> Tensor:
-        product = op.Gemm(as_matrix(laid_out(g, CHANNELS_LAST)), self._patches(x), transA=1)
+        x, g = laid_out(x, CHANNELS_LAST), laid_out(g, CHANNELS_LAST)
+        # Where windows overlap, the forward pass's matrix is larger than the image, and so is gathered again.
+        overlap = any(axis.kernel > axis.stride for axis in self.geometry.axes)
+        product = op.Gemm(as_matrix(g), self._patches(after(x, g) if overlap else x), transA=1)
         filters, channels, height, width = self.geometry.weight_shape
         return transpose(reshape(product, filters, height, width, channels), [0, 3, 1, 2])
 
-    def _patches(self, x: Tensor) -> Tensor:
+    def _patches(self, image: Tensor) -> Tensor:
         """[windows, taps * channels]"""
-        return as_matrix(gather_windows(laid_out(x, CHANNELS_LAST), self.geometry.axes, taps_first=False), 3)
+        return as_matrix(gather_windows(image, self.geometry.axes, taps_first=False), 3)
 
 
 class FewChannels(Form):
@@ -51,16 +56,22 @@ class FewChannels(Form):
         (rows, columns), (filters, channels, height, width) = self.geometry.axes, self.geometry.weight_shape
         x, g = laid_out(x, PLAIN), laid_out(g, PLAIN)
         shifted = op.Conv(
-            reshape(x, dim(x, 0) * channels, 1, rows.size, columns.size),
-            np.eye(width, dtype=np.float32).reshape(width, 1, 1, width),
+            x,
+            np.eye(channels * width, dtype=np.float32).reshape(-1, channels, 1, width),
             strides=[1, columns.stride],
             dilations=[1, columns.dilation],
             pads=[rows.before, columns.before, rows.after, columns.after],
         )
         pixels = rows.count * columns.count
-        patches = reshape(op.Gather(shifted, taps_along(rows), axis=2), dim(x, 0), channels * width * height, pixels)
-        products = reshape(g, dim(x, 0), filters, pixels) @ transpose(patches, [0, 2, 1])
-        return transpose(reshape(op.ReduceSum(products, [0]), filters, channels, width, height), [0, 1, 3, 2])
+
+        def of_rows(taps: Array) -> Tensor:
+            patches = reshape(op.Gather(shifted, taps, axis=2), dim(x, 0), channels * width * len(taps), pixels)
+            products = reshape(g, dim(x, 0), filters, pixels) @ transpose(patches, [0, 2, 1])
+            return reshape(op.ReduceSum(products, [0]), filters, channels, width, len(taps))
+
+        # A few rows of taps at a time, so that their windows take no more memory than `g` does.
+        parts = np.array_split(taps_along(rows), min(math.ceil(channels * width * height / filters), height))
+        return transpose(op.Concat(*map(of_rows, parts), axis=3), [0, 1, 3, 2])
 
 
 def taps_along(axis: Axis) -> Array:

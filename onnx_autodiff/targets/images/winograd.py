@@ -1,7 +1,7 @@
 """3x3 convolutions by Winograd's minimal filtering, which needs up to four times fewer products.
 
 Along one axis, a tile `d` of the image and a filter `w` give `Aᵀ((G w) * (Bᵀ d))`. Across channels, the product in the
-middle is a matrix product. The image's transform is kept, and serves the filters' gradient too.
+middle is a matrix product. Both gradients use one transform of the result's gradient, so only the image is kept.
 """
 
 from __future__ import annotations
@@ -42,18 +42,27 @@ class Winograd(Form):
 
     def input_grad(self, g: Tensor, w: Tensor) -> Tensor:
         """A convolution by the flipped filter. Each tile is flipped instead, before and after."""
-        (a, _, b), image = _transforms(self._tile), laid_out(g, CHANNELS_LAST)
-        axes = [replace(axis, size=axis.count, count=axis.size, before=2 - axis.before) for axis in self.geometry.axes]
+        a, image = _transforms(self._tile)[0], laid_out(g, CHANNELS_LAST)
         # Transforming the filters again costs little, and keeping them would take four times their memory.
-        products = self._tiles(image, axes, b.T[:, ::-1]) @ self._filters(after(as_matrix(w, 2), image))
-        return restored(self._image(products, axes, a.T[::-1], dim(image, 0)), CHANNELS_LAST)
+        products = self._flipped_tiles(image) @ self._filters(after(as_matrix(w, 2), image))
+        return restored(self._image(products, self._backwards, a.T[::-1], dim(image, 0)), CHANNELS_LAST)
 
     def weight_grad(self, g: Tensor, x: Tensor) -> Tensor:
-        (a, filtering, b), axes = _transforms(self._tile), self.geometry.axes
-        results = [replace(axis, size=axis.count, before=0) for axis in axes]
-        spread = self._tiles(laid_out(g, CHANNELS_LAST), results, a)
-        products = transpose(spread, [0, 2, 1]) @ self._tiles(laid_out(x, CHANNELS_LAST), axes, b.T)
-        return reshape(op.Gemm(as_matrix(products, 1), filtering, transA=1), self.geometry.weight_shape)
+        """`x` times the input's gradient is linear in the filters, so this is that form transposed."""
+        a, filtering, _ = _transforms(self._tile)
+        whole = [replace(axis, count=axis.size, before=0) for axis in self.geometry.axes]
+        tiles = self._flipped_tiles(laid_out(g, CHANNELS_LAST))
+        # onnxruntime holds a buffer whose size it knows until the next node of that size. The barrier hides the size.
+        spread = after(self._tiles(laid_out(x, CHANNELS_LAST), whole, a[:, ::-1]), tiles)
+        products = op.Flatten(transpose(tiles, [0, 2, 1]) @ spread)
+        return reshape(op.Gemm(products, filtering, transA=1), self.geometry.weight_shape)
+
+    @property
+    def _backwards(self) -> list[Axis]:
+        return [replace(axis, size=axis.count, count=axis.size, before=2 - axis.before) for axis in self.geometry.axes]
+
+    def _flipped_tiles(self, g: Tensor) -> Tensor:
+        return self._tiles(g, self._backwards, _transforms(self._tile)[2].T[:, ::-1])
 
     @property
     def _shortest(self) -> int:
