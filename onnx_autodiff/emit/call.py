@@ -53,10 +53,9 @@ class Call(Attributes):
     def comparable(self) -> tuple[list[Tensor], Tensor]:
         """The inputs and the output of a node that picks among its inputs, fit to be compared for equality.
 
-        onnxruntime rounds to half precision between some nodes and not others, so there the node is redone in single.
+        The node is redone, since a recomputed input may round otherwise. Where none is, onnxruntime merges the two.
+        Half precision is widened, since onnxruntime rounds to it between some nodes and not others.
         """
-        if self.output.dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE):
-            return list(self.inputs), self.output
         inputs = [widened(x) if x.facts.is_float else x for x in self.inputs]
         return inputs, Operator(self.node.op_type)(*inputs, **self.node.attributes)
 

@@ -19,6 +19,7 @@ from onnx_autodiff.graph.randomness import is_random
 from onnx_autodiff.graph.scopes import name_of, reads
 from onnx_autodiff.passes.dce import erase_dead_nodes
 from onnx_autodiff.shapes.facts import facts_of
+from onnx_autodiff.shapes.ties import may_tie
 from onnx_autodiff.strategy import Strategy
 
 
@@ -76,6 +77,8 @@ def _is_saved(value: ir.Value, producer: ir.Node, strategy: Strategy, host: Host
     obstacle = host.why_not_saved(value)
     if obstacle and strategy is Strategy.ADD_FWD_OUTPUTS:
         raise CannotSave(value, obstacle)
+    if may_tie(producer) and strategy is not Strategy.RECOMPUTE_ALL_NON_INPUTS:
+        return True
     # A random value would come out differently a second time.
     return is_random(producer, host.model) or host.always_saves(value) or (strategy.saves and not obstacle)
 

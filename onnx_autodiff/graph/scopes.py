@@ -86,6 +86,15 @@ def reads(node: ir.Node) -> list[ir.Value]:
     return values
 
 
+def downstream(values: Iterable[ir.Value], nodes: Iterable[ir.Node]) -> set[ir.Value]:
+    """`values`, and all that these nodes, which are in order, compute from them."""
+    found = set(values)
+    for node in nodes:
+        if not found.isdisjoint(reads(node)):
+            found.update(node.outputs)
+    return found
+
+
 def is_used(value: ir.Value) -> bool:
     return bool(value.uses()) or value.is_graph_output()
 

@@ -196,5 +196,5 @@ def clip(n: Call, g: Tensor) -> Grads:
         return n.gate(g, ~capped), None, n.gate(g, capped)
     # Where the bounds cannot cross, one comparison does for two.
     is_ordered = x.dtype.itemsize > 2 and low.numbers and high.numbers and low.numbers <= high.numbers
-    inside = op.Equal(x, n.output) if is_ordered else (x >= low) & (x <= high)
+    inside = op.Equal(x, n.comparable()[1]) if is_ordered else (x >= low) & (x <= high)
     return n.gate(g, inside), n.gate(g, (x < low) & ~capped), n.gate(g, capped)

@@ -28,7 +28,7 @@ from onnx_autodiff.rules.registry import rule_of
 from onnx_autodiff.shapes.facts import Kind, facts_of
 from onnx_autodiff.strategy import Strategy
 from onnx_autodiff.training.step import LossScale
-from onnx_autodiff.transforms.activations import Activations
+from onnx_autodiff.transforms.activations.kept import Activations
 from onnx_autodiff.transforms.options import GradOptions
 from onnx_autodiff.transforms.per_example import PER_SAMPLE, separate_examples
 from onnx_autodiff.transforms.per_sample import add_per_sample_gradients
@@ -122,6 +122,8 @@ def carry_out(
     summary = summary.with_subgraphs(engine)
     if options.checkpoint:
         activations.recompute(plan.checkpoints, totals, plan.catalogue.stored)
+    elif options.target == "onnxruntime":
+        activations.recompute_the_cheap(totals, plan.catalogue.stored)
     if measure is not None:
         measure(activations.saved_bytes(plan.catalogue.stored))
     targets.finish(model, sinks, options.target)

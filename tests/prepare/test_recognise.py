@@ -78,3 +78,12 @@ def test_a_wholly_masked_row_gives_no_nan():
     model.graph.initializer.extend(parse("g () => () {}", mask=np.float32([[0], [-np.inf], [0]])).graph.initializer)
     x = random(1, 2, 3, 5)
     assert np.isfinite(run(ad.grad(model, wrt="x"), x=x, y_grad=x)["x_grad"]).all()
+
+
+@pytest.mark.parametrize(("axis", "is_of_rows"), [(3, True), (2, False)])
+def test_attention_from_before_softmax_had_one_axis(axis, is_of_rows):
+    text = f"p = Softmax<axis = {axis}>(x)  y = MatMul(p, x)"
+    model = parse(f"g (float[N, 2, 3, 3] x) => (float[N, 2, 3, 3] y) {{ {text} }}", opset=11)
+    operators = [node.op_type for node in Plan(model, GradOptions()).model.graph]
+    assert ("Attend" in operators) == is_of_rows
+    ad.verify(model).raise_for_failure()

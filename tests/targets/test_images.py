@@ -128,6 +128,14 @@ def test_layers_in_a_row(batch, monkeypatch):
     assert_close(fast, general)
 
 
+def test_a_mask_is_made_early_only_if_that_frees_its_floats():
+    """The next layer's gradient keeps the result of each Relu, but not the input of the Clip."""
+    operators = op_types(ad.grad(NETWORK, weights="inputs"))
+    end = operators.index("HardSwish")
+    assert operators.count("Clip") == 1 and "Equal" in operators[operators.index("Clip") :][:2]
+    assert "Greater" not in operators[:end] and "Greater" in operators[end:]
+
+
 def test_verify_sees_through_the_layouts():
     ad.verify(NETWORK, weights="inputs").raise_for_failure()
 

@@ -63,3 +63,40 @@ def test_the_examples(name):
 
 def test_the_size_is_unknown_while_the_batch_is():
     assert ad.inspect(deep()).saved_bytes is None
+
+
+PICKS = ["ReduceMax(d, last)", "Max(d, low)", "Clip(d, low, high)"]
+SCALED = "s = MatMul(x, w)  d = Mul(s, third)"  # onnxruntime fuses the two, unless a gradient reads `s`.
+
+
+def picking(text):
+    numbers = {"third": np.float32(1 / 3), "low": np.float32(-9), "high": np.float32(9)}
+    return parse(f"g (float[9, 600] x) => (float[9, ?] y) {{ {text} }}", w=random(600, 8) / 9, last=[-1], **numbers)
+
+
+@pytest.mark.parametrize("pick", PICKS)
+def test_a_kept_result_is_not_compared_with_a_recomputed_input(pick):
+    model = picking(f"{SCALED}  t = {pick}  y = Sin(t)")
+    ad.verify(model, wrt=["x", "third"], checkpoint="t").raise_for_failure()
+
+
+@pytest.mark.parametrize("pick", PICKS)
+def test_nor_is_the_result_of_a_branch(pick):
+    branches = f"then_branch = a () => (t) {{ {SCALED}  t = {pick} }}, else_branch = b () => (u) {{ u = MatMul(x, w) }}"
+    model = picking(f"m = ReduceMax<keepdims = 0>(x)  c = Greater(m, low)  y = If<{branches}>(c)")
+    ad.verify(model, wrt=["x", "third"], stitch="recompute-minimal").raise_for_failure()
+
+
+WINNERS = f"{SCALED}  t = ReduceMax(d, last)  e = Equal(d, t)  v = Where(e, d, low)"
+
+
+def test_the_source_does_not_compare_them_either():
+    model = picking(f"{WINNERS}  y = Mul(v, t)")
+    ad.verify(model, wrt=["x", "third"], checkpoint=["t", "v"]).raise_for_failure()
+
+
+def test_nor_does_a_branch():
+    other = "else_branch = b () => (u, z) { u = MatMul(x, w)  z = ReduceMax(u, last) }"
+    choice = f"p, q = If<then_branch = a () => (v, t) {{ {WINNERS} }}, {other}>(c)"
+    model = picking(f"m = ReduceMax<keepdims = 0>(x)  c = Greater(m, low)  {choice}  y = Mul(p, q)")
+    ad.verify(model, wrt=["x", "third"], stitch="recompute-minimal").raise_for_failure()

@@ -24,6 +24,7 @@ _PATTERNS: list[tuple[Callable[[Matcher, Tensor], Tensor], tuple[str, ...], tupl
     (norms.rms_norm, ("Mul", "Div"), ("Sqrt",)),
     (gates.gated, ("Mul",), ("Erf", "Tanh", "Sigmoid")),
     (pools.pooled_relu, ("MaxPool",), ("Relu",)),
+    (softmaxes.softmax_of_rows, ("Reshape",), ("Softmax",)),
     (softmaxes.scaled_scores, ("Mul", "Div"), ("Softmax",)),
     (softmaxes.attention, ("MatMul",), ("Softmax",)),
     (softmaxes.picked_log_probability, ("GatherElements",), ("LogSoftmax",)),

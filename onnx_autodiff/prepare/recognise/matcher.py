@@ -7,6 +7,7 @@ from collections.abc import Container, Iterator
 import onnx_ir as ir
 
 from onnx_autodiff.emit.tensor import Tensor
+from onnx_autodiff.graph.names import ORIGIN
 from onnx_autodiff.graph.scopes import operator_name
 from onnx_autodiff.graph.tensors import stored_tensor
 
@@ -64,4 +65,7 @@ class Matcher:
         return x, 1
 
     def _maker(self, x: Tensor) -> ir.Node | None:
-        return None if x.value in self._pinned else x.value.producer()
+        node = None if x.value in self._pinned else x.value.producer()
+        # An earlier match leaves an Identity behind.
+        is_link = node is not None and node.op_type == "Identity" and ORIGIN in node.metadata_props
+        return self._maker(Tensor(node.inputs[0])) if is_link and node and node.inputs[0] else node

@@ -3,9 +3,20 @@
 from __future__ import annotations
 
 from onnx_autodiff.emit.arrays import same_shape
-from onnx_autodiff.emit.tensor import Tensor
+from onnx_autodiff.emit.tensor import Tensor, op
 from onnx_autodiff.prepare.recognise.matcher import Matcher, require
 from onnx_autodiff.primitives.shortcuts import shortcut
+
+
+def softmax_of_rows(m: Matcher, y: Tensor) -> Tensor:
+    """Before opset 13 a Softmax flattened its input, which changes nothing if the last axis stays as it is."""
+    probabilities, _ = m.inputs(y, "Reshape")
+    (rows,), softmax = m.inputs(probabilities, "Softmax"), m.node(probabilities, "Softmax")
+    (x,), axis = m.inputs(rows, "Flatten"), m.node(rows, "Flatten").attributes.get_int("axis", 1)
+    require(
+        x.rank and same_shape(x, y) and axis in (-1, x.rank - 1) and softmax.attributes.get_int("axis", -1) in (-1, 1)
+    )
+    return op.Softmax(x)
 
 
 def scaled_scores(m: Matcher, y: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from onnx_autodiff.emit.rewrite import rewrite
 from onnx_autodiff.emit.tensor import Tensor
 from onnx_autodiff.graph.names import TRANSPOSED
 from onnx_autodiff.graph.schemas import PRIVATE_DOMAIN
-from onnx_autodiff.graph.scopes import all_nodes, operator_name, reads
+from onnx_autodiff.graph.scopes import all_nodes, downstream, operator_name
 from onnx_autodiff.primitives.conv import Windows, operands_of, windows_of
 from onnx_autodiff.targets.images import layouts
 from onnx_autodiff.targets.images.depthwise import Depthwise
@@ -29,7 +29,7 @@ _INPUT_GRAD, _WEIGHT_GRAD, _SUM_TO = (f"{PRIVATE_DOMAIN}.{op}" for op in ("ConvI
 
 
 def lower_convolutions(model: ir.Model) -> None:
-    fed = _computed_from_inputs(model.graph)
+    fed = downstream(model.graph.inputs, model.graph)
     kept: set[ir.Value] = set()
 
     def lower(n: Call) -> Tensor | None:
@@ -52,14 +52,6 @@ def lower_convolutions(model: ir.Model) -> None:
     rewrite(model, [node for node in all_nodes(model) if operator_name(node) in wanted], "grad", lower)
     if any(TRANSPOSED in node.metadata_props for node in model.graph):
         make_masks_early(model, kept)
-
-
-def _computed_from_inputs(graph: ir.Graph) -> set[ir.Value]:
-    found = set(graph.inputs)
-    for node in graph:
-        if not found.isdisjoint(reads(node)):
-            found.update(node.outputs)
-    return found
 
 
 def _forward(n: Call) -> Tensor | None:

@@ -21,11 +21,13 @@ def make_masks_early(model: ir.Model, kept: Container[ir.Value]) -> None:
     """
     builder = Builder(model, model.graph)
     for node, following in itertools.pairwise(list(model.graph)):
-        readers = node.outputs[0].consumers() if node.op_type in ("Relu", "Clip") else ()
-        late = next((reader for reader in readers if _is_mask_of(node, reader)), None)
-        if late is None or late.inputs[0] in kept or late is following or following.graph is None:
+        if node.op_type not in ("Relu", "Clip") or following.graph is None:
             continue
         x, y = (Tensor(value) for value in (node.inputs[0], node.outputs[0]) if value is not None)
+        tested = (y if node.op_type == "Relu" else x).value
+        late = next((reader for reader in tested.consumers() if _is_mask_of(node, reader)), None)
+        if late is None or tested in kept or late is following:
+            continue
         uses = [use for use in y.value.uses() if use.node is not late]
         builder.cursor = following
         builder.work_for(node, "grad")
@@ -44,6 +46,11 @@ def _is_mask_of(activation: ir.Node, test: ir.Node) -> bool:
     match activation.op_type, test.op_type, test.inputs:
         case "Relu", "Greater", (_, ir.Value() as bound):
             return Tensor(bound).rank == 0 and Tensor(bound).numbers == [0]
-        case "Clip", "Equal", (x, _):
-            return x is activation.inputs[0]
+        case "Clip", "Equal", (x, ir.Value() as y):
+            twin = y.producer()
+            return (
+                x is activation.inputs[0]
+                and twin is not None
+                and (twin.op_type, twin.inputs) == ("Clip", activation.inputs)
+            )
     return False

@@ -28,7 +28,9 @@ class Patches(Form):
         if held(x)[1] != CHANNELS_LAST:
             return None
         rows, columns = self.geometry.axes
-        y = op.Gemm(self._patches(laid_out(x, CHANNELS_LAST)), as_matrix(transpose(w, CHANNELS_LAST), 1), bias, transB=1)
+        y = op.Gemm(
+            self._patches(laid_out(x, CHANNELS_LAST)), as_matrix(transpose(w, CHANNELS_LAST), 1), bias, transB=1
+        )
         return restored(reshape(y, dim(held(x)[0], 0), rows.count, columns.count, self.geometry.filters), CHANNELS_LAST)
 
     def weight_grad(self, g: Tensor, x: Tensor) -> Tensor:
