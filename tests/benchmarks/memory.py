@@ -9,7 +9,8 @@ import numpy as np
 from tests.benchmarks.processes import call_in_process, load_session, print_table
 from tests.benchmarks.sides import Side, best_times
 
-LAYERS, WIDTH, BATCH, TOKENS = 24, 256, 8, 256
+# A batch at which activations outweigh the gradients and the new weights, which are part of the peak too.
+LAYERS, WIDTH, BATCH, TOKENS = 24, 256, 16, 256
 VARIANTS = {"plain": None, "lean": "auto"}
 
 
