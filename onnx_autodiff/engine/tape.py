@@ -85,8 +85,8 @@ class LoopHost(Host):
     def _trips(self) -> Dim:
         """An If around the Loop needs a stand-in for each stack, of the same shape where that is known."""
         limit = self.node.inputs[0]
-        (trips,) = (as_shape(facts_of(limit)) if limit and makes_every_trip(self.node) else None) or (fresh(),)
-        return trips
+        trips = as_shape(facts_of(limit)) if limit and makes_every_trip(self.node) else None
+        return trips[0] if trips else fresh()
 
     def _record(self, value: ir.Value) -> Reader:
         facts = facts_of(value)

@@ -33,7 +33,8 @@ class Attributes:
         return int(self._value(name, default, _Type.INT))
 
     def ints(self, name: str, default: list[builtins.int] | None = None) -> list[builtins.int]:
-        return list(self._value(name, default, _Type.INTS))
+        """To runtimes, an empty list is as good as none."""
+        return list(self._value(name, default, _Type.INTS) or default or ())
 
     def float(self, name: str, default: builtins.float | None = None) -> builtins.float:
         return float(self._value(name, default, _Type.FLOAT, _Type.INT))

@@ -44,6 +44,9 @@ def screen(model: onnx.ModelProto) -> None:
 def _fault(message: Message) -> str | None:
     if isinstance(message, onnx.TensorProto) and (fault := _tensor_fault(message)):
         return f"tensor '{message.name}' {fault}"
+    if isinstance(message, onnx.NodeProto):
+        is_repeated = len({attribute.name for attribute in message.attribute}) < len(message.attribute)
+        return f"{message.op_type} node '{message.name}' has an attribute twice" if is_repeated else None
     if isinstance(message, onnx.AttributeProto):
         lacks_tensor = message.type == message.TENSOR and not (message.ref_attr_name or message.HasField("t"))
         return f"attribute '{message.name}' has no value" if lacks_tensor or not message.type else None

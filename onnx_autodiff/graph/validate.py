@@ -8,16 +8,18 @@ from __future__ import annotations
 import graphlib
 from collections.abc import Mapping
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
 from onnx_autodiff.errors import FileError
-from onnx_autodiff.graph.limits import check_extent
+from onnx_autodiff.graph.limits import MAX_RANK, check_extent
 from onnx_autodiff.graph.schemas import CHOICES, NEWEST_OPSET, OLDEST_OPSET, attribute_types, schema_for, schema_of
 from onnx_autodiff.graph.scopes import all_graphs, captures, defined_in, operator_name, reads, roots, subgraphs, walk
 from onnx_autodiff.graph.screen import ELEMENT_TYPES, damaged
 
 _TYPE_ATTRIBUTES = ("to", "dtype")
+_COUNTS = ("strides", "dilations", "kernel_shape", "p")
 
 
 def validate(model: ir.Model) -> None:
@@ -34,7 +36,7 @@ def validate(model: ir.Model) -> None:
         for value in captures(root):
             raise damaged(f"'{value.name}' is used but never defined")
         for node in walk(root):
-            _check_node(node, opsets, model.functions.get(node.op_identifier()))
+            check_node(node, opsets, model.functions.get(node.op_identifier()))
     for graph in all_graphs(model):
         _sort(graph)
 
@@ -60,7 +62,7 @@ def _check_opset(version: int | None) -> None:
         )
 
 
-def _check_node(node: ir.Node, opsets: Mapping[str, int], callee: ir.Function | None) -> None:
+def check_node(node: ir.Node, opsets: Mapping[str, int], callee: ir.Function | None) -> None:
     if node.domain not in opsets and node.domain in ("", "ai.onnx.ml"):
         raise damaged(f"the model uses {operator_name(node)} but imports no opset for it")
     # onnxruntime had some operators, such as LayerNormalization, before the standard did.
@@ -91,13 +93,25 @@ def _fault(node: ir.Node, schema: onnx.defs.OpSchema) -> str | None:
             return f"lacks its attribute {name}"
         if attribute is not None and attribute.type != expected:
             return f"has attribute {name} as {attribute.type.name}, not {expected.name}"
-        if name in _TYPE_ATTRIBUTES and attribute and attribute.value not in (None, *ELEMENT_TYPES):
-            return f"asks for the unknown element type {attribute.value}"
-        choices = CHOICES.get((node.op_type, name))
-        if choices and attribute and attribute.value not in (None, *choices):
-            return f"has {name} {attribute.value!r}, which is none of {', '.join(choices)}"
+        if attribute is not None and attribute.value is not None and (fault := _value_fault(node, attribute)):
+            return fault
     if node.op_type == "Constant" and len(attribute_types(schema).keys() & node.attributes.keys()) != 1:
         return "needs exactly one value"
+    return None
+
+
+def _value_fault(node: ir.Node, attribute: ir.Attr) -> str | None:
+    name, value = attribute.name, attribute.value
+    if name in _TYPE_ATTRIBUTES and value not in ELEMENT_TYPES:
+        return f"asks for the unknown element type {value}"
+    if (choices := CHOICES.get((node.op_type, name))) and value not in choices:
+        return f"has {name} {value!r}, which is none of {', '.join(choices)}"
+    if name == "axis" and abs(value) > MAX_RANK:
+        return f"has the impossible axis {value}"
+    if name in _COUNTS and not all(0 < count < 1 << 31 for count in np.ravel(value)):
+        return f"has the impossible {name} {value}"
+    if name == "num_outputs" and value != len(node.outputs):  # onnxruntime would abort.
+        return f"has {len(node.outputs)} outputs, but num_outputs is {value}"
     return None
 
 

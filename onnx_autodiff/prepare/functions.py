@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx_autodiff.graph.edit import copy_function, set_inputs
 from onnx_autodiff.graph.names import Namespace
 from onnx_autodiff.graph.scopes import walk
-from onnx_autodiff.graph.validate import callers_first
+from onnx_autodiff.graph.validate import callers_first, check_node
 from onnx_autodiff.shapes.dims import Dim
 from onnx_autodiff.shapes.facts import Facts, facts_of, join
 from onnx_autodiff.shapes.infer import infer_graph
@@ -40,6 +40,10 @@ def bind_attributes(model: ir.Model) -> None:
             set_inputs(call, [value for value in call.inputs if value is not None])
         for domain, version in function.opset_imports.items():
             model.opset_imports.setdefault(domain, version)
+        for node in walk(function):  # The call may have left out what a node needs.
+            check_node(
+                node, {**model.opset_imports, **function.opset_imports}, model.functions.get(node.op_identifier())
+            )
 
 
 def settle_facts(model: ir.Model) -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.emit.arrays import full, rank_of, vector
+from onnx_autodiff.emit.barrier import after
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.rewrite import rewrite
 from onnx_autodiff.emit.tensor import END, Operator, Tensor, op
@@ -33,10 +35,12 @@ def make_portable(model: ir.Model, nodes: list[ir.Node]) -> None:
         return [node for node in nodes if ORIGIN in node.metadata_props and not node.domain]
 
     pools = [node for node in nodes if operator_name(node) in ("MaxPool", "AveragePool", "LpPool")]
+    resizes = [node for node in nodes if node.op_type == "Resize" and not node.domain]
     pads = added([node for node in nodes if node.op_type == "Pad"])
     rewrite(model, [node for node in pools if _is_overestimated(node, model)], "grad", _with_true_sizes)
     rewrite(model, pads, "grad", _pad_every_axis)
-    nodes = all_nodes(model) if pools or pads else nodes
+    rewrite(model, resizes, "grad", _with_hidden_scales)
+    nodes = all_nodes(model) if pools or pads or resizes else nodes
     rewrite(model, [node for node in added(nodes) if _computes_in_bfloat16(node)], "grad", _in_single_precision)
 
 
@@ -52,6 +56,18 @@ def _with_true_sizes(n: Call) -> list[Tensor]:
     results = Operator(n.node.op_type).outputs([y.facts for y in n.outputs], *n.inputs, **n.node.attributes)
     ends = [size if isinstance(size, int) else END for size in n.output.shape or ()]
     return [op.Slice(y, [0] * len(ends), ends) for y in results]
+
+
+def _with_hidden_scales(n: Call) -> Tensor | None:
+    """5 times 1.4 is 7 to the kernel, and 6 to ONNX's inference, which onnxruntime trusts when it folds a Shape."""
+    x, scales = n.inputs[0], n.optional(2)
+    if not x.shape or scales is None or not scales.numbers:
+        return None
+    sizes = [x.shape[axis % len(x.shape)] for axis in n.ints("axes", list(range(len(x.shape))))]
+    products = [size * scale for size, scale in zip(sizes, scales.numbers) if isinstance(size, int)]
+    if all(np.floor(np.float32(product)) == np.floor(product) for product in products):
+        return None
+    return op.Resize.outputs([n.output.facts], x, n.optional(1), after(scales, x), **n.node.attributes)[0]
 
 
 def _pad_every_axis(n: Call) -> Tensor | None:

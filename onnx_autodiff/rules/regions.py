@@ -45,6 +45,8 @@ def col_to_image(n: Call, g: Tensor) -> Tensor:
     if (rank := len(image.facts.items or block.facts.items or ())) == 0:
         raise Unsupported("the number of its image axes is not known until it runs")
     strides, dilations = n.ints("strides", [1] * rank), n.ints("dilations", [1] * rank)
+    if rank > 2 and max(dilations) > 1:
+        raise Unsupported("onnxruntime computes it wrongly with dilations on three or more axes")
     pads = n.ints("pads", [0] * 2 * rank)
     padded = image + pads[:rank] + pads[rank:]
     counts = (padded - (block - 1) * dilations - 1) // strides + 1

@@ -21,6 +21,7 @@ from onnx_autodiff.engine.forward import ForwardSweep
 from onnx_autodiff.engine.tangents import lower_unknown_primitives
 from onnx_autodiff.errors import AutodiffWarning, NotDifferentiableError, UsageError
 from onnx_autodiff.graph import manifest
+from onnx_autodiff.graph.blame import blaming_damage
 from onnx_autodiff.graph.load import ModelLike, PathLike
 from onnx_autodiff.graph.manifest import Role
 from onnx_autodiff.graph.scopes import name_of
@@ -89,6 +90,11 @@ def hessian(model: ModelLike, **options: object) -> object:
 
 def build_derivative(command: str, source: ModelLike, keywords: Mapping[str, object]) -> tuple[ir.Model, Summary]:
     options = DerivativeOptions.for_command(command, {**keywords, "wrt": keywords.get("wrt") or INPUTS})
+    with blaming_damage(source):
+        return _derive(command, source, options)
+
+
+def _derive(command: str, source: ModelLike, options: DerivativeOptions) -> tuple[ir.Model, Summary]:
     plan = Plan(source, options, as_written=True)
     if plan.blockers:
         raise NotDifferentiableError(plan.blockers)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import overload
 
@@ -54,7 +55,7 @@ def build_export(model: ModelLike, state: StateLike) -> tuple[ir.Model, list[str
     untie(source, {value: copies for value, copies in find_ties(source).items() if file.arrays.keys() & copies})
     prepared, homes = prepare_with_homes(source)
     names = [name for name in file.arrays if name in homes or not _is_optimizers(name, file.arrays)]
-    trained = {name: np.asarray(file.arrays[name]) for name in names}
+    trained = {_name_in_source(name, homes): np.asarray(file.arrays[name]) for name in names}
     if not trained:
         raise UsageError("the state holds no weights. Give the file that `fit` wrote.")
     if file.source not in (None, fingerprint(prepared)):
@@ -101,6 +102,12 @@ def _apply_adapters(source: ir.Model, homes: Mapping[str, ir.Value | None], arra
         branches = Branches(source, alpha, "adapter_alpha")
         for base, adapter in kept.values():
             branches.add(base, adapter)
+
+
+def _name_in_source(name: str, homes: Container[str]) -> str:
+    """A weight that is named like the loss or a target has counted up in the step model."""
+    match = re.fullmatch(r"(loss|(.*_)?target)\d+", name)
+    return match[1] if match and name not in homes and match[1] in homes else name
 
 
 def _is_optimizers(name: str, arrays: Mapping[str, Array]) -> bool:

@@ -19,6 +19,7 @@ from onnx_autodiff.engine.call import complete_calls
 from onnx_autodiff.engine.differentiator import Differentiator
 from onnx_autodiff.errors import AutodiffWarning, NotDifferentiableError, UsageError
 from onnx_autodiff.graph import manifest
+from onnx_autodiff.graph.blame import blaming_damage
 from onnx_autodiff.graph.load import ModelLike, PathLike
 from onnx_autodiff.graph.manifest import Role
 from onnx_autodiff.graph.proto import to_proto
@@ -89,7 +90,8 @@ def like(source: ModelLike, derived: ir.Model) -> ir.Model | onnx.ModelProto:
 
 
 def build_gradient(source: ModelLike, options: GradOptions) -> tuple[ir.Model, Summary]:
-    return carry_out(Plan(source, options), options)
+    with blaming_damage(source):
+        return carry_out(Plan(source, options), options)
 
 
 def carry_out(

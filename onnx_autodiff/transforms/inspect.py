@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
+import onnx_ir as ir
+
 from onnx_autodiff.errors import Blocker, NotDifferentiableError
+from onnx_autodiff.graph.blame import blaming_damage
 from onnx_autodiff.graph.load import ModelLike, working_copy
 from onnx_autodiff.graph.names import ORIGIN
 from onnx_autodiff.graph.scopes import all_nodes, name_of, operator_name
@@ -48,6 +51,11 @@ class Inspection:
 def inspect(model: ModelLike, **options: object) -> Inspection:
     """Describe `model`, and what `grad` would do with the same options. Blockers are listed, not raised."""
     settings, source = GradOptions.of_keywords(**options), working_copy(model)
+    with blaming_damage(source):
+        return _inspect(source, settings)
+
+
+def _inspect(source: ir.Model, settings: GradOptions) -> Inspection:
     prepared = prepare(source, settings.dim, settings.input_shape)
     catalogue, graph = Catalogue(prepared), prepared.graph
     subgraphs: list[Stitching] = []

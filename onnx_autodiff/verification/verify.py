@@ -16,6 +16,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.errors import AutodiffError, AutodiffWarning, UsageError
 from onnx_autodiff.graph import manifest, state
+from onnx_autodiff.graph.blame import blaming_damage
 from onnx_autodiff.graph.load import ModelLike, PathLike, source_files, working_copy
 from onnx_autodiff.graph.save import check_destination
 from onnx_autodiff.transforms.grad import grad
@@ -82,7 +83,7 @@ def verify(
         given = [Path(data)] if isinstance(data, str | os.PathLike) else []
         check_destination(Path(junit), [*source_files(source), *source_files(candidate), *given])
 
-    with tempfile.TemporaryDirectory(prefix="onnx-autodiff-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="onnx-autodiff-") as scratch, blaming_damage(source):
         bench = Bench(Path(scratch), runtime, seed, for_popart, tell)
         tell("checking the file")
         files = bench.source_file(source, "source.onnx", model), bench.derived_file(candidate, "derived.onnx", derived)

@@ -70,6 +70,15 @@ CONTENTS = {
     "unknown element type 99": parse(HEAD + "{ y = Cast<to = 99>(x) }"),
     "has mode 'mirror'": parse(HEAD + '{ y = Pad<mode = "mirror">(x, p) }', p=np.int64([0, 0])),
     "cannot compute with the strings": parse(HEAD + "{ s = Cast<to = 8>(x)  y = Sin(s) }"),
+    "has an attribute twice": parse(HEAD + "{ y = Elu<alpha = 1.0, alpha = 2.0>(x) }"),
+    "impossible axis": parse(HEAD + "{ y = Softmax<axis = 4294967295>(x) }"),
+    "impossible strides": parse(HEAD + "{ y = MaxPool<kernel_shape = [1], strides = [0]>(x) }"),
+    "but num_outputs is 1": parse(HEAD + "{ y, z = Split<num_outputs = 1>(x) }"),
+    "lacks its input B": parse(f"{HEAD} {{ y = local.F(x) }} {FUNCTION} F (a, b) => (c) {{ c = Mul(a, b) }}"),
+    "shape inference rejects a node": parse(
+        """g (float x) => (float[?] y) {
+        y = Scan(x) <num_scan_inputs = 1, body = b (float e) => (float r) { r = Sin(e) }> }"""
+    ),
     "does not hold the data": weight_with(raw_data=b"1234"),
     "impossible shape": weight_with(dims=[-1]),
 }
@@ -208,3 +217,9 @@ def test_an_npz_cannot_claim_more_than_it_holds(tmp_path):
         np.lib.format.write_array_header_1_0(member, {"descr": "<f4", "fortran_order": False, "shape": (2**50, 16)})
     path = write(linear(), tmp_path / "m.onnx")
     assert_refuses(tmp_path, "cannot read", "verify", path, "--data", tmp_path / "x.npz")
+
+
+def test_a_bug_is_not_blamed_on_a_false_declaration(monkeypatch):
+    monkeypatch.setattr("onnx_autodiff.targets.finish", lambda *arguments: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        ad.grad(parse("g (float[2] x) => (float[3] y) { y = Sin(x) }"))

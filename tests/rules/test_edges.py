@@ -77,3 +77,23 @@ def test_a_bit_cast_is_refused():
     model = parse("f (float[2] x) => (float[2] y) { i = BitCast<to = 6>(x) z = BitCast<to = 1>(i) y = Add(x, z) }", 26)
     with pytest.raises(ad.AutodiffError, match="reads the bits"):
         ad.grad(model)
+
+
+@pytest.mark.parametrize(
+    ("shape", "node"),
+    [
+        ("1, 8, 4", "Col2Im<dilations = [1, 2, 1]>(x, image, block)"),
+        ("2, 4, 2", "DFT<inverse = 1, onesided = 1>(x, five)"),
+    ],
+)
+def test_what_onnxruntime_computes_wrongly_is_refused(shape, node):
+    model = parse(f"f (float[{shape}] x) => (y) {{ y = {node} }}", image=[3, 4, 2], block=[2, 2, 2], five=5)
+    with pytest.raises(ad.NotDifferentiableError, match="onnxruntime computes"):
+        ad.grad(model)
+
+
+def test_a_resize_whose_size_depends_on_the_rounding():
+    text = 'f (float[2, 1, 5] x) => (float[?, ?, ?] y) { y = Resize<mode = "linear">(x, "", scales) }'
+    model, x = parse(text, scales=np.float32([1, 1, 1.4])), random(2, 1, 5)
+    results = run(ad.grad(model, loss="sum"), x=x)
+    assert results["y"].shape == (2, 1, 7) and results["x_grad"].sum() == pytest.approx(14)

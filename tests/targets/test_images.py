@@ -136,6 +136,14 @@ def test_a_mask_is_made_early_only_if_that_frees_its_floats():
     assert "Greater" not in operators[:end] and "Greater" in operators[end:]
 
 
+@pytest.mark.parametrize(("image", "kernel"), [(2**31, 3), (9, 2**40)])
+def test_a_declared_size_asks_for_no_memory(image, kernel):
+    model = parse(
+        f"g (float[1, 1, {image}, 9] x, float[1, 1, {kernel}, 3] w) => (y) {{ y = Conv<kernel_shape = [3, 3]>(x, w) }}"
+    )
+    assert ad.grad(model).ByteSize() < 10_000
+
+
 def test_verify_sees_through_the_layouts():
     ad.verify(NETWORK, weights="inputs").raise_for_failure()
 

@@ -112,3 +112,11 @@ def test_a_weight_that_is_named_like_a_slot():
     np.testing.assert_allclose(run(ad.export(source, steps.state), x=X)["y"], steps(x=X, target=TARGET)["y"], 1e-6)
     with pytest.raises(ad.UsageError, match=r"stores 'w\.sum', a name that the optimizer needs"):
         ad.grad(source, loss="mse", optimizer="adagrad")
+
+
+@pytest.mark.parametrize("name", ["target", "loss"])
+def test_a_weight_that_is_named_like_a_new_port(name):
+    source = parse(f"{HEAD} {{ y = Mul(x, {name}) }}", **{name: random(2)})
+    steps = Steps(source, loss="mse", optimizer="sgd")
+    steps(0.5, x=X, target=TARGET)
+    np.testing.assert_allclose(run(ad.export(source, steps.state), x=X)["y"], steps(x=X, target=TARGET)["y"], 1e-6)

@@ -24,6 +24,7 @@ from onnx_autodiff.emit.arrays import (
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.control import loop
 from onnx_autodiff.emit.tensor import Tensor, constant, op
+from onnx_autodiff.errors import Unsupported
 from onnx_autodiff.prepare.expand.heads import as_heads, laid_out_like, rotate, scaled_scores
 from onnx_autodiff.prepare.expand.registry import expansion
 from onnx_autodiff.primitives.stop import detached
@@ -50,7 +51,9 @@ def attention(n: Call) -> list[Tensor]:
     hidden = dim(n.inputs[0], -1) // dim(query, 3) * dim(value, 3)
     layout = full(vector(shape_of(n.inputs[0], 0, -1), hidden), 0, raw.dtype)
     y = laid_out_like(mixed if bias is None else mixed * is_open, layout)
-    return [y, key, value, (raw, capped, biased, weights * is_open)[n.int("qk_matmul_output_mode")]]
+    if (stage := n.int("qk_matmul_output_mode")) not in range(4):
+        raise Unsupported(f"it has the unknown qk_matmul_output_mode {stage}")
+    return [y, key, value, (raw, capped, biased, weights * is_open)[stage]]
 
 
 def _heads(n: Call, x: Tensor, attribute: str) -> Tensor:

@@ -6,6 +6,7 @@ from onnx_autodiff.emit.arrays import dim, flip, move_axis
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.control import inline, loop
 from onnx_autodiff.emit.tensor import Tensor, op
+from onnx_autodiff.errors import Unsupported
 from onnx_autodiff.prepare.expand.registry import expansion
 from onnx_autodiff.shapes.facts import Kind
 
@@ -16,7 +17,10 @@ def scan(n: Call) -> list[Tensor]:
     states, scanned = n.inputs[:-scanned_count], n.inputs[-scanned_count:]
 
     def layout(side: str, count: int) -> list[tuple[int, int]]:
-        return list(zip(n.ints(f"scan_{side}_axes", [0] * count), n.ints(f"scan_{side}_directions", [0] * count)))
+        axes, directions = (n.ints(f"scan_{side}_{name}", [0] * count) for name in ("axes", "directions"))
+        if not len(axes) == len(directions) == count:
+            raise Unsupported(f"it does not have one axis and one direction for each scan {side}")
+        return list(zip(axes, directions))
 
     ordered = [
         move_axis(flip(x, axis) if is_reversed else x, axis, 0)

@@ -9,6 +9,9 @@ import onnx_ir as ir
 from onnx_autodiff.emit.tensor import Tensor
 from onnx_autodiff.primitives.conv import Windows
 
+# Along one axis. The forms store tables that grow with these, and a small file may declare any size.
+_LARGEST, _MOST_TAPS = 1 << 13, 64
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -69,6 +72,8 @@ def geometry_of(x: Tensor, w: Tensor, y: Tensor, windows: Windows) -> Geometry |
     if x.dtype != ir.DataType.FLOAT or x.rank != 4 or not (kernel and image and result and pads):
         return None
     if min(*kernel, *image, *result) < 1 or min(pads) < 0:
+        return None
+    if max(*image, *result, *windows.strides, *windows.dilations, *pads) > _LARGEST or max(kernel[2:]) > _MOST_TAPS:
         return None
     rows, columns = map(Axis, image, result, kernel[2:], windows.strides, windows.dilations, pads)
     return Geometry(kernel[1] * windows.group, kernel[0], windows.group, rows, columns)
