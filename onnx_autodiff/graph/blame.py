@@ -10,7 +10,6 @@ import re
 from collections.abc import Iterator
 
 import onnx
-import onnx_ir as ir
 
 from onnx_autodiff.errors import AutodiffError
 from onnx_autodiff.graph.load import ModelLike, working_copy
@@ -23,9 +22,9 @@ from onnx_autodiff.graph.screen import damaged
 def blaming_damage(source: ModelLike) -> Iterator[None]:
     try:
         yield
-    except AutodiffError:
+    except (AutodiffError, MemoryError, OSError):
         raise
-    except (ArithmeticError, AssertionError, LookupError, TypeError, ValueError, ir.serde.SerdeError) as error:
+    except Exception as error:
         if (fault := _fault_of(source)) is None:
             raise
         raise damaged(f"ONNX's shape inference rejects a node: {fault}") from error
