@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from onnx_autodiff.emit.builder import current_builder
 from onnx_autodiff.emit.tensor import END, Tensor, constant, op
 from onnx_autodiff.graph.names import ORIGIN
 from onnx_autodiff.shapes import dims
@@ -28,9 +29,13 @@ def scalar(x: Tensor) -> Tensor:
 
 
 def shape_of(x: Tensor, start: int = 0, end: int | None = None) -> Tensor:
-    if x.shape is not None and all(isinstance(size, int) for size in x.shape[start:end]):
-        return constant(np.array(x.shape[start:end], np.int64))  # The builder would fold it too, but slowly.
-    return op.Shape(x, start=start or None, end=end)
+    def read() -> ir.Value:
+        if sizes is not None and all(isinstance(size, int) for size in sizes):
+            return constant(np.array(sizes, np.int64)).value  # The builder would fold it too, but slowly.
+        return op.Shape(x, start=start or None, end=end).value
+
+    sizes = x.shape and x.shape[start:end]
+    return Tensor(read() if sizes is None else current_builder().sizes(sizes, read))
 
 
 def dim(x: Tensor, axis: int) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -16,7 +16,7 @@ from onnx_autodiff.graph.names import ORIGIN, origin_of
 from onnx_autodiff.graph.randomness import draws
 from onnx_autodiff.graph.schemas import schema_for
 from onnx_autodiff.graph.tensors import Array
-from onnx_autodiff.shapes.facts import Facts, facts_of, set_facts
+from onnx_autodiff.shapes.facts import Facts, Shape, facts_of, set_facts
 from onnx_autodiff.shapes.infer import infer_node
 
 _current: ContextVar[Builder] = ContextVar("builder")
@@ -36,6 +36,7 @@ class Builder:
         self._origin: str = outer._origin if outer else ""
         self._prefix: str = outer._prefix if outer else "grad"
         self._built: dict[Hashable, Sequence[ir.Value]] = {}
+        self._sizes: dict[Shape, ir.Value] = {}
 
     @contextlib.contextmanager
     def active(self) -> Iterator[Builder]:
@@ -76,6 +77,12 @@ class Builder:
         if not draws(node):
             self._built[key] = node.outputs
         return node.outputs
+
+    def sizes(self, sizes: Shape, read: Callable[[], ir.Value]) -> ir.Value:
+        """A vector of these sizes. In the main graph, any that was read before will do."""
+        if self.graph is not self.model.graph:
+            return read()
+        return self._sizes.get(sizes) or self._sizes.setdefault(sizes, read())
 
     def constant(self, array: Array) -> ir.Value:
         return self.emit("Constant", [], {"value": array})[0]

@@ -130,8 +130,10 @@ def rewire(node: ir.Node, inputs: Sequence[ir.Value | None], outputs: Sequence[i
 
 def replace_output(node: ir.Node, old: ir.Value, new: ir.Value) -> None:
     """Make `node` produce `new`, an orphan, in place of `old`."""
-    node._outputs = tuple(new if value is old else value for value in node.outputs)
-    new._producer, new._index = node, old.index()
+    index = old.index()
+    assert index is not None and node.outputs[index] is old
+    node._outputs = (*node.outputs[:index], new, *node.outputs[index + 1 :])
+    new._producer, new._index = node, index
     orphan(old)
 
 

@@ -80,7 +80,7 @@ def captures(graph: ir.Graph) -> list[ir.Value]:
 
 def reads(node: ir.Node) -> list[ir.Value]:
     """All that a node depends on: its inputs, and what its subgraphs capture."""
-    values = [value for value in node.inputs if value is not None]
+    values = list(filter(None, node.inputs))
     for subgraph in subgraphs(node):
         values += captures(subgraph)
     return values

@@ -29,7 +29,7 @@ def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:
         if attribute.is_ref():
             continue
         if attribute.name == "value":
-            return attribute.as_tensor()
+            return _tensor_in(attribute)
         if attribute.name in _LITERAL_TYPES:
             return ir.tensor(np.array(attribute.value, _LITERAL_TYPES[attribute.name]))
     return None
@@ -80,7 +80,7 @@ def all_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
     for graph in all_graphs(model):
         yield from (value.const_value for value in graph.initializers.values() if value.const_value is not None)
         for node in graph:
-            yield from (attribute.as_tensor() for attribute in _tensor_attributes(node))
+            yield from map(_tensor_in, _tensor_attributes(node))
 
 
 def map_tensors(model: ir.Model, change: Callable[[ir.TensorProtocol], ir.TensorProtocol]) -> None:
@@ -90,7 +90,13 @@ def map_tensors(model: ir.Model, change: Callable[[ir.TensorProtocol], ir.Tensor
                 value.const_value = change(value.const_value)
         for node in graph:
             for attribute in _tensor_attributes(node):
-                node.attributes.add(ir.AttrTensor(attribute.name, change(attribute.as_tensor())))
+                if (changed := change(_tensor_in(attribute))) is not attribute.value:
+                    node.attributes.add(ir.AttrTensor(attribute.name, changed))
+
+
+def _tensor_in(attribute: ir.Attr) -> ir.TensorProtocol:
+    tensor: ir.TensorProtocol = attribute.value  # `as_tensor` checks a protocol, which takes longer than all else here.
+    return tensor
 
 
 def _tensor_attributes(node: ir.Node) -> list[ir.Attr]:

@@ -10,20 +10,26 @@ from onnx_autodiff.graph.scopes import all_nodes, operator_name
 
 
 def remove_identities(model: ir.Model) -> None:
+    # A result may be a graph's output, or carry a name of the source's, so it takes the place of what it copies.
+    # That happens once: a size has thousands of copies, and its readers would move each time.
+    in_place: set[ir.Value] = set()
     for node in all_nodes(model):
-        if operator_name(node) == "Identity" and ORIGIN in node.metadata_props:
-            _remove(node)
-
-
-def _remove(node: ir.Node) -> None:
-    (source,), (result,) = node.inputs, node.outputs
-    assert source is not None
-    producer = source.producer()
-    # The result may be a graph's output, or carry a name of the source's, so it is the one to keep.
-    if producer and producer.graph is node.graph and ORIGIN in producer.metadata_props and not source.is_graph_output():
-        erase(node)
-        redirect(source, orphan(result))
-        replace_output(producer, source, result)
-    elif not result.is_graph_output():
-        redirect(result, source)
-        erase(node)
+        if operator_name(node) != "Identity" or ORIGIN not in node.metadata_props:
+            continue
+        (source,), (result,) = node.inputs, node.outputs
+        assert source is not None
+        producer = source.producer()
+        is_ours = producer is not None and producer.graph is node.graph and ORIGIN in producer.metadata_props
+        if (
+            producer
+            and is_ours
+            and not source.is_graph_output()
+            and (result.is_graph_output() or source not in in_place)
+        ):
+            erase(node)
+            redirect(source, orphan(result))
+            replace_output(producer, source, result)
+            in_place.add(result)
+        elif not result.is_graph_output():
+            redirect(result, source)
+            erase(node)

@@ -62,9 +62,8 @@ class Summary:
         def names(values: list[ir.Value]) -> list[str]:
             return list(dict.fromkeys(map(inner_name, values)))
 
-        made = [
-            (place, engine.choices[graph]) for graph, place in places(engine.model).items() if graph in engine.choices
-        ]
+        where = places(engine.model) if engine.choices else {}
+        made = [(place, engine.choices[graph]) for graph, place in where.items() if graph in engine.choices]
         return replace(self, subgraphs=[Stitching(place, names(c.saved), names(c.recomputed)) for place, c in made])
 
     def with_interface(self, derived: ir.Model) -> Summary:

@@ -1,11 +1,12 @@
 """The time and memory that the command itself needs, on long graphs and large files."""
 
 import tempfile
+import warnings
 from pathlib import Path
 
 from tests.benchmarks.processes import call_in_process, cost_of_command, print_table
 
-LAYER_NODES = 5
+LAYER_NODES, BERT_LAYER_NODES = 5, 70
 
 
 def write_layers(path, layers, width, external=""):
@@ -38,6 +39,24 @@ def write_layers(path, layers, width, external=""):
     onnx.save(helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)]), path)
 
 
+def write_bert(path, layers):
+    """A narrow BERT with a symbolic batch and length, as TorchScript's exporter writes it."""
+    import torch
+    from transformers import BertConfig, BertModel
+
+    from tests.benchmarks.workloads import FirstOutput
+
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "vocab_size": 100}
+    bert = BertModel(BertConfig(num_hidden_layers=int(layers), attn_implementation="eager", **sizes), False).eval()
+    for weight in bert.parameters():
+        weight.data += 0.01 * torch.randn_like(weight)  # The exporter would merge equal ones.
+    options = {"input_names": ["ids"], "dynamic_axes": {"ids": {0: "batch", 1: "tokens"}}, "opset_version": 17}
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            FirstOutput(bert, ("input_ids",)), (torch.randint(100, (2, 8)),), path, dynamo=False, **options
+        )
+
+
 def download_minilm(path):
     from huggingface_hub import hf_hub_download
 
@@ -56,6 +75,7 @@ def main():
     minilm = best_run(3, download_minilm)
     verified = best_run(1, download_minilm, command="verify")
     short = best_run(3, write_layers, 10_000 // LAYER_NODES, 8)
+    bert = best_run(3, write_bert, 10_000 // BERT_LAYER_NODES)
     long = best_run(1, write_layers, 100_000 // LAYER_NODES, 8)
     large = best_run(1, write_layers, 36, 4096, "external")
     results = [
@@ -63,6 +83,7 @@ def main():
         ("`grad`, MiniLM", minilm, "5 s", minilm.seconds < 5),
         ("`verify`, MiniLM", verified, "60 s", verified.seconds < 60),
         ("`grad`, 10,000 nodes", short, "5 s", short.seconds < 5),
+        ("`grad`, a BERT of 10,000 nodes", bert, "5 s", bert.seconds < 5),
         (
             "`grad`, 100,000 nodes",
             long,
