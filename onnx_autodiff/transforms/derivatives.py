@@ -144,9 +144,11 @@ class _Job:
 
     def tangents(self, of: list[ir.Value]) -> list[Tensor]:
         plan, engine = self.plan, self.engine(of)
-        seeds = [(x, plan.interface.add_seed(x, "tangent", Role.TANGENT_SEED)) for x in plan.wrt]
-        known = ForwardSweep(engine)(plan.model.graph, seeds)
-        return [cotangents.or_zeros(known, y) for y in of]
+        # A new builder, since a size that a backward pass read after a Loop cannot feed a tangent that rides in it.
+        with Builder(plan.model, plan.model.graph).active():
+            seeds = [(x, plan.interface.add_seed(x, "tangent", Role.TANGENT_SEED)) for x in plan.wrt]
+            known = ForwardSweep(engine)(plan.model.graph, seeds)
+            return [cotangents.or_zeros(known, y) for y in of]
 
     def batch_axes(self, values: list[ir.Value]) -> dict[ir.Value, int]:
         for value in values:
