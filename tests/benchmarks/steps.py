@@ -39,9 +39,8 @@ def compare(name, task, folder, seconds=10):
         sides[-1].ask("time")
     peak, stock_peak, _, lean_peak = (side.ask("memory") for side in sides)
     if task == "gradient":
-        # One Relu that rounds to the other side sets PyTorch's own two results 2e-3 apart, so either may be matched.
         got, *references = (np.array(side.ask("sketch")) for side in sides[:3])
-        error = min(np.linalg.norm(got - expected) / np.linalg.norm(expected) for expected in references)
+        error = max(np.linalg.norm(got - expected) / np.linalg.norm(expected) for expected in references)
         assert error < workload.tolerance, f"the gradient of {name} is {error:.1e} from PyTorch's"
     for side in sides:
         side.close()

@@ -1,5 +1,6 @@
 """The networks that are timed, in PyTorch, and their exports. None has dropout, and batch norm is folded away."""
 
+import copy
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -87,7 +88,7 @@ def tokens(*shape):
 
 @dataclass(frozen=True)
 class Workload:
-    """`data` gives the inputs by name, and then the target. `limit` is our time over tuned PyTorch's."""
+    """`data` gives a network's inputs by name, then the target. `limit` is our time over tuned PyTorch's."""
 
     title: str
     network: Callable
@@ -99,7 +100,8 @@ class Workload:
 
     def build(self):
         torch.manual_seed(0)
-        return self.network().eval(), self.data()
+        network = self.network().eval()
+        return network, self.data(network)
 
     def export(self, path):
         network, data = self.build()
@@ -119,28 +121,31 @@ class Workload:
                 torch.onnx.export(network, inputs, path, dynamo=False, **options)
 
 
-def images():
+def rows_off_the_kinks(network):
+    """One Relu that rounds to the other side of zero would move the gradient by more than the tolerance."""
+    x, exact = torch.randn(512, 784), copy.deepcopy(network).double()
+    before_relu = [exact[:index](x.double()) for index, layer in enumerate(exact) if isinstance(layer, nn.ReLU)]
+    clear = torch.cat(before_relu, 1).abs().amin(1) > 1e-5
+    return {"x": x[clear][:256], "target": torch.randint(10, (256,))}
+
+
+def images(_):
     return {"x": torch.randn(8, 3, 224, 224), "target": torch.randint(1000, (8,))}
 
 
-def sentences():
+def sentences(_):
     ids = tokens(8, 128)
     masks = {"attention_mask": torch.ones_like(ids), "token_type_ids": torch.zeros_like(ids)}
     return {"input_ids": ids, **masks, "target": torch.randn(8, 128, 384)}
 
 
 WORKLOADS = {
-    "mlp": Workload(
-        "MLP 784-1024-1024-10, batch 256",
-        mlp,
-        lambda: {"x": torch.randn(256, 784), "target": torch.randint(10, (256,))},
-        1.3,
-    ),
+    "mlp": Workload("MLP 784-1024-1024-10, batch 256", mlp, rows_off_the_kinks, 1.3),
     "minilm": Workload("MiniLM, 8x128 tokens", minilm, sentences, 1.35, exporter="published"),
     "gpt2": Workload(
         "GPT-2, 6 layers, 2x128 tokens",
         gpt2,
-        lambda: {"input_ids": tokens(2, 128), "target": tokens(2, 128)},
+        lambda _: {"input_ids": tokens(2, 128), "target": tokens(2, 128)},
         1.35,
         exporter="dynamo",
     ),
@@ -149,7 +154,7 @@ WORKLOADS = {
     "lstm": Workload(
         "LSTM 2x256, 100 steps, batch 32",
         lambda: FirstOutput(nn.LSTM(128, 256, 2)),
-        lambda: {"x": torch.randn(100, 32, 128), "target": torch.randn(100, 32, 256)},
+        lambda _: {"x": torch.randn(100, 32, 128), "target": torch.randn(100, 32, 256)},
         1.6,
         batch_axis=1,
     ),
