@@ -38,6 +38,10 @@ class Builder:
         self._built: dict[Hashable, Sequence[ir.Value]] = {}
         self._sizes: dict[Shape, ir.Value] = {}
 
+    @property
+    def is_in_main_graph(self) -> bool:
+        return self.graph is self.model.graph
+
     @contextlib.contextmanager
     def active(self) -> Iterator[Builder]:
         """Send the nodes that tensor arithmetic makes to this builder."""
@@ -80,7 +84,7 @@ class Builder:
 
     def sizes(self, sizes: Shape, read: Callable[[], ir.Value]) -> ir.Value:
         """A vector of these sizes. In the main graph, any that was read before will do."""
-        if self.graph is not self.model.graph:
+        if not self.is_in_main_graph:
             return read()
         return self._sizes.get(sizes) or self._sizes.setdefault(sizes, read())
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 import onnx_ir as ir
@@ -17,11 +17,11 @@ from onnx_autodiff.shapes.facts import Facts, Shape, facts_of
 END = 2**63 - 1  # A bound for Slice that lies past every end.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Tensor:
     """A value in the graph being built. Python numbers that meet it take its type."""
 
-    value: ir.Value
+    value: Final[ir.Value]
 
     __array_ufunc__ = None  # So that `array * tensor` comes here, and numpy does not loop over the array.
 
@@ -155,7 +155,8 @@ class _Operators:
     def __getattr__(self, op_type: str) -> Operator:
         if op_type.startswith("_"):
             raise AttributeError(op_type)
-        return Operator(op_type)
+        vars(self)[op_type] = operator = Operator(op_type)
+        return operator
 
 
 op = _Operators()

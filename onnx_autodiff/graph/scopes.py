@@ -65,6 +65,11 @@ def all_nodes(model: ir.Model) -> list[ir.Node]:
     return [node for root in roots(model) for node in walk(root)]
 
 
+def standard(nodes: Iterable[ir.Node], *op_types: str) -> list[ir.Node]:
+    """The nodes that are one of these standard operators."""
+    return [node for node in nodes if node.op_type in op_types and not node.domain]
+
+
 def defined_in(graph: ir.Graph) -> list[ir.Value]:
     """The values of this graph itself, in order of definition."""
     results = [value for node in graph for value in node.outputs if value.name != ""]

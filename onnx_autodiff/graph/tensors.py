@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 import onnx_ir as ir
 
-from onnx_autodiff.graph.scopes import all_graphs
+from onnx_autodiff.graph.scopes import all_graphs, all_nodes, graphs_in, roots
 
 Array = npt.NDArray[Any]
 
@@ -77,10 +77,11 @@ def chunks(tensor: ir.TensorProtocol) -> Iterator[Array]:
 
 
 def all_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
-    for graph in all_graphs(model):
+    nodes = [node for node in all_nodes(model) if node.attributes.data]
+    for graph in (*roots(model), *graphs_in(nodes)):
         yield from (value.const_value for value in graph.initializers.values() if value.const_value is not None)
-        for node in graph:
-            yield from map(_tensor_in, _tensor_attributes(node))
+    for node in nodes:
+        yield from map(_tensor_in, _tensor_attributes(node))
 
 
 def map_tensors(model: ir.Model, change: Callable[[ir.TensorProtocol], ir.TensorProtocol]) -> None:

@@ -6,15 +6,15 @@ import onnx_ir as ir
 
 from onnx_autodiff.graph.edit import erase, orphan, redirect, replace_output
 from onnx_autodiff.graph.names import ORIGIN
-from onnx_autodiff.graph.scopes import all_nodes, operator_name
+from onnx_autodiff.graph.scopes import all_nodes, standard
 
 
 def remove_identities(model: ir.Model) -> None:
     # A result may be a graph's output, or carry a name of the source's, so it takes the place of what it copies.
     # That happens once: a size has thousands of copies, and its readers would move each time.
     in_place: set[ir.Value] = set()
-    for node in all_nodes(model):
-        if operator_name(node) != "Identity" or ORIGIN not in node.metadata_props:
+    for node in standard(all_nodes(model), "Identity"):
+        if ORIGIN not in node.metadata_props:
             continue
         (source,), (result,) = node.inputs, node.outputs
         assert source is not None

@@ -8,7 +8,8 @@ from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.rewrite import rewrite
 from onnx_autodiff.emit.tensor import Tensor, op
 from onnx_autodiff.graph.attributes import Attributes
-from onnx_autodiff.graph.scopes import all_nodes, operator_name
+from onnx_autodiff.graph.scopes import all_nodes, standard
+from onnx_autodiff.shapes.facts import facts_of
 from onnx_autodiff.shapes.sequences import drops_the_axis
 
 _SEEN_THROUGH = ("Identity", "Cast")
@@ -16,17 +17,20 @@ _SEEN_THROUGH = ("Identity", "Cast")
 
 def avoid_pitfalls(model: ir.Model) -> None:
     nodes = all_nodes(model)
-    for node in nodes:
-        if operator_name(node) == "SplitToSequence" and drops_the_axis(Attributes(node, model.opset_imports)):
+    for node in standard(nodes, "SplitToSequence"):
+        if drops_the_axis(Attributes(node, model.opset_imports)):
             node.resize_inputs(1)  # The size can only be 1, and with it ONNX infers a rank that contradicts ours.
-    rewrite(model, [node for node in nodes if operator_name(node) == "MatMul"], "column", _vector_as_column)
+    rewrite(model, filter(_is_transposed_times_vector, standard(nodes, "MatMul")), "column", _vector_as_column)
 
 
-def _vector_as_column(n: Call) -> Tensor | None:
+def _is_transposed_times_vector(product: ir.Node) -> bool:
     """onnxruntime fuses a Transpose into the MatMul after it, and then ignores it if the other factor is a vector."""
+    matrix, vector = product.inputs
+    return vector is not None and facts_of(vector).rank == 1 and _is_transposed(matrix)
+
+
+def _vector_as_column(n: Call) -> Tensor:
     matrix, vector = n.inputs
-    if vector.rank != 1 or not _is_transposed(matrix.value):
-        return None
     return op.Squeeze(matrix @ op.Unsqueeze(vector, [1]), [-1])
 
 

@@ -8,6 +8,7 @@ enough, since a node that its optimizer replaces moves to the end. So the gradie
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 
@@ -67,11 +68,13 @@ def _copy_behind(output: ir.Value) -> tuple[ir.Node, ir.Value]:
 
 
 def in_order_of_use(graph: ir.Graph, values: Iterable[ir.Value]) -> list[ir.Value]:
-    first_use: dict[ir.Value, int] = {}
-    for position, node in enumerate(graph):
-        for value in reads(node):
-            first_use.setdefault(value, position)
-    return sorted(values, key=lambda value: first_use.get(value, 0))
+    values = list(values)
+    first_use, unseen = dict.fromkeys(values, 0), set(values)
+    for position, node in enumerate(itertools.takewhile(lambda _: unseen, graph)):
+        for value in unseen.intersection(reads(node)):
+            first_use[value] = position
+            unseen.remove(value)
+    return sorted(values, key=first_use.__getitem__)
 
 
 def _is_scalar(value: ir.Value) -> bool:

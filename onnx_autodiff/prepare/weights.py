@@ -44,6 +44,7 @@ _FIXED_INPUTS: dict[str, tuple[NotAWeight, tuple[int, ...]]] = {
     "com.microsoft.DynamicQuantizeLSTM": (NotAWeight.SCALE, (8, 10)),
     "com.microsoft.GatherBlockQuantized": (NotAWeight.SCALE, (2,)),
 }
+_LARGEST = {dtype: dtype.max for dtype in FLOATS}
 _RELABELLING = {"Identity", "Cast", "Reshape"}
 
 
@@ -75,7 +76,7 @@ def _classify(value: ir.Value, tensor: ir.TensorProtocol, model: ir.Model) -> No
             return reason
         if operator_name(node).startswith("com.microsoft.QLinear") or _rescales_integers(node):
             return NotAWeight.SCALE
-    largest = tensor.dtype.max
+    largest = _LARGEST[tensor.dtype]
     with np.errstate(invalid="ignore"):
         is_mask = any(chunk.size and (chunk.max() >= largest or chunk.min() <= -largest) for chunk in chunks(tensor))
     return NotAWeight.MASK if is_mask else None

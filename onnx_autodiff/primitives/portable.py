@@ -11,7 +11,7 @@ from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.rewrite import rewrite
 from onnx_autodiff.emit.tensor import END, Operator, Tensor, op
 from onnx_autodiff.graph.names import ORIGIN
-from onnx_autodiff.graph.scopes import all_nodes, operator_name, subgraphs
+from onnx_autodiff.graph.scopes import all_nodes, standard, subgraphs
 from onnx_autodiff.shapes.facts import Kind, facts_of
 from onnx_autodiff.shapes.infer import Site
 from onnx_autodiff.shapes.standard import ask_onnx
@@ -34,9 +34,8 @@ def make_portable(model: ir.Model, nodes: list[ir.Node]) -> None:
     def added(nodes: list[ir.Node]) -> list[ir.Node]:
         return [node for node in nodes if ORIGIN in node.metadata_props and not node.domain]
 
-    pools = [node for node in nodes if operator_name(node) in ("MaxPool", "AveragePool", "LpPool")]
-    resizes = [node for node in nodes if node.op_type == "Resize" and not node.domain]
-    pads = added([node for node in nodes if node.op_type == "Pad"])
+    pools = standard(nodes, "MaxPool", "AveragePool", "LpPool")
+    resizes, pads = standard(nodes, "Resize"), added(standard(nodes, "Pad"))
     rewrite(model, [node for node in pools if _is_overestimated(node, model)], "grad", _with_true_sizes)
     rewrite(model, pads, "grad", _pad_every_axis)
     rewrite(model, resizes, "grad", _with_hidden_scales)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 import onnx_ir as ir
@@ -35,15 +35,16 @@ class Kind(Enum):
     OTHER = "other"
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+# Final rather than frozen, which takes four times as long to make.
+@dataclass(eq=False, slots=True)
 class Facts:
     """For a sequence or an optional, `dtype` and `shape` describe the tensors inside."""
 
-    dtype: ir.DataType
-    shape: Shape | None = None  # None where even the rank is unknown
-    content: Array | None = None  # Python numbers, symbolic sizes, and None for the unknown
-    kind: Kind = Kind.TENSOR
-    is_empty: bool = False  # A sequence or optional with nothing in it, which fits any shape
+    dtype: Final[ir.DataType]
+    shape: Final[Shape | None] = None  # None where even the rank is unknown
+    content: Final[Array | None] = None  # Python numbers, symbolic sizes, and None for the unknown
+    kind: Final[Kind] = Kind.TENSOR
+    is_empty: Final[bool] = False  # A sequence or optional with nothing in it, which fits any shape
 
     @property
     def rank(self) -> int | None:

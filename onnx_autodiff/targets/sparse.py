@@ -50,10 +50,12 @@ def join_sparse_terms(model: ir.Model) -> None:
     def scatters() -> list[ir.Node]:
         return [node for node in all_nodes(model) if operator_name(node) in (_SCATTER_ADD, _UNSLICE)]
 
-    if sums := {total for node in scatters() if (total := _whole_sum(node)) is not node}:
+    found = scatters()
+    if sums := {total for node in found if (total := _whole_sum(node)) is not node}:
         rewrite(model, [node for node in all_nodes(model) if node in sums], "grad", lambda n: _joined(n, model))
         erase_dead_code(model)
-    rewrite(model, [node for node in scatters() if operator_name(node) == _SCATTER_ADD], "grad", _table_by_lookup)
+        found = scatters()
+    rewrite(model, [node for node in found if operator_name(node) == _SCATTER_ADD], "grad", _table_by_lookup)
 
 
 def _whole_sum(node: ir.Node) -> ir.Node:

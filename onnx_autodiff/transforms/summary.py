@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass, field, replace
 
@@ -96,8 +97,13 @@ def describe(value: ir.Value, role: str) -> ValueInfo:
     facts = facts_of(value)
     if facts.kind is Kind.OTHER:
         return ValueInfo(name_of(value), "map", None, role)
-    element = "string" if facts.dtype == ir.DataType.STRING else facts.dtype.numpy().name
+    element = _element_name(facts.dtype)
     if facts.kind is not Kind.TENSOR:
         return ValueInfo(name_of(value), f"{facts.kind.value} of {element}", None, role)
     shape = None if facts.shape is None else [dim.name if isinstance(dim, Symbolic) else dim for dim in facts.shape]
     return ValueInfo(name_of(value), element, shape, role)
+
+
+@functools.cache
+def _element_name(dtype: ir.DataType) -> str:
+    return "string" if dtype == ir.DataType.STRING else dtype.numpy().name

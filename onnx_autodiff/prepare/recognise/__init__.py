@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.rewrite import rewrite
 from onnx_autodiff.emit.tensor import Tensor
-from onnx_autodiff.graph.scopes import all_nodes, operator_name
+from onnx_autodiff.graph.scopes import all_nodes, operator_name, standard
 from onnx_autodiff.prepare.recognise import gates, norms, pools, softmaxes
 from onnx_autodiff.prepare.recognise.matcher import Matcher, NoMatch
 from onnx_autodiff.shapes.facts import facts_of
@@ -43,5 +43,5 @@ def recognise_layers(model: ir.Model, pinned: Container[ir.Value]) -> None:
                 return None
 
         if not present.isdisjoint(witnesses):
-            nodes = (node for node in all_nodes(model) if operator_name(node) in endings)
+            nodes = standard(all_nodes(model), *endings)
             rewrite(model, [n for n in nodes if facts_of(n.outputs[0]).dtype == ir.DataType.FLOAT], "whole", attempt)
