@@ -18,8 +18,8 @@ def from_wheel(pytestconfig, tmp_path_factory):
         cache = pytestconfig.cache.mkdir(requirement)
         if not any(cache.glob("*.whl")):
             fresh = tmp_path_factory.mktemp("wheel")
-            download = ["download", "--quiet", "--no-deps", "--only-binary=:all:", "--dest", fresh, requirement]
-            subprocess.run([sys.executable, "-m", "pip", *download], check=True)
+            options = ["--quiet", "--no-deps", "--only-binary=:all:", "--ignore-requires-python", "--dest", fresh]
+            subprocess.run([sys.executable, "-m", "pip", "download", *options, requirement], check=True)
             (wheel,) = fresh.iterdir()
             # Another worker may be looking, and must not find half a file.
             shutil.move(wheel, cache / fresh.parent.name).replace(cache / wheel.name)
