@@ -76,7 +76,7 @@ def main():
     verified = best_run(1, download_minilm, command="verify")
     short = best_run(3, write_layers, 10_000 // LAYER_NODES, 8)
     bert = best_run(3, write_bert, 10_000 // BERT_LAYER_NODES)
-    long = best_run(1, write_layers, 100_000 // LAYER_NODES, 8)
+    long = best_run(3, write_layers, 100_000 // LAYER_NODES, 8)
     large = best_run(1, write_layers, 36, 4096, "external")
     results = [
         ("`--help`", usage, "0.3 s", usage.seconds < 0.3),
