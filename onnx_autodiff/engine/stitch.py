@@ -19,7 +19,7 @@ from onnx_autodiff.graph.randomness import is_random
 from onnx_autodiff.graph.scopes import name_of, reads
 from onnx_autodiff.passes.dce import erase_dead_nodes
 from onnx_autodiff.shapes.facts import facts_of
-from onnx_autodiff.shapes.ties import may_tie
+from onnx_autodiff.shapes.ties import decisive_values
 from onnx_autodiff.strategy import Strategy
 
 
@@ -39,27 +39,27 @@ class Stitched:
 
 def default_choice(backward: Backward, strategy: Strategy, host: Host) -> list[ir.Value]:
     """The residuals that the strategy does something about."""
-    reads_outputs = strategy is not Strategy.RECOMPUTE_ALL_NON_INPUTS
-    return [v for v in backward.residuals if not host.is_input(v) and not (reads_outputs and v.is_graph_output())]
+    return [value for value in backward.residuals if not _is_at_hand(value, strategy, host)]
 
 
 def stitch(backward: Backward, strategy: Strategy, host: Host, chosen: Collection[ir.Value]) -> Stitched:
     """Save or recompute the `chosen` residuals. The others stay inputs, and cut any recomputation short."""
     kept = set(backward.residuals) - set(chosen)
+    starts_afresh = strategy is Strategy.RECOMPUTE_ALL_NON_INPUTS
+    decisive = set() if starts_afresh else decisive_values(backward.forward, host.model)
     saved: list[ir.Value] = []
     recomputed: set[ir.Value] = set()
     pending, seen = list(reversed(list(chosen))), set(chosen)
     while pending:
         value = pending.pop()
         producer = value.producer()
-        if producer is None or host.is_input(value) or _is_saved(value, producer, strategy, host):
+        if producer is None or host.is_input(value) or _is_saved(value, producer, strategy, host, decisive):
             if not value.is_graph_output() or host.is_input(value):
                 saved.append(value)
             continue
         recomputed.add(value)
         for needed in reads(producer):
-            is_at_hand = needed.is_graph_output() and strategy is not Strategy.RECOMPUTE_ALL_NON_INPUTS
-            if not (needed in seen or needed in kept or host.is_input(needed) or is_at_hand):
+            if not (needed in seen or needed in kept or _is_at_hand(needed, strategy, host)):
                 seen.add(needed)
                 pending.append(needed)
     for value in saved:
@@ -69,7 +69,13 @@ def stitch(backward: Backward, strategy: Strategy, host: Host, chosen: Collectio
     return Stitched(stitched, saved, [value for value in in_order if not is_constant(value)])
 
 
-def _is_saved(value: ir.Value, producer: ir.Node, strategy: Strategy, host: Host) -> bool:
+def _is_at_hand(value: ir.Value, strategy: Strategy, host: Host) -> bool:
+    """An output that is never saved is computed again with its like, so that they all round the same way."""
+    reads_outputs = strategy is not Strategy.RECOMPUTE_ALL_NON_INPUTS
+    return host.is_input(value) or (reads_outputs and value.is_graph_output() and not host.never_saves(value))
+
+
+def _is_saved(value: ir.Value, producer: ir.Node, strategy: Strategy, host: Host, decisive: set[ir.Value]) -> bool:
     if is_constant(value) or host.never_saves(value):
         return False
     if value.is_graph_output():
@@ -77,7 +83,7 @@ def _is_saved(value: ir.Value, producer: ir.Node, strategy: Strategy, host: Host
     obstacle = host.why_not_saved(value)
     if obstacle and strategy is Strategy.ADD_FWD_OUTPUTS:
         raise CannotSave(value, obstacle)
-    if may_tie(producer) and strategy is not Strategy.RECOMPUTE_ALL_NON_INPUTS:
+    if value in decisive:
         return True
     # A random value would come out differently a second time.
     return is_random(producer, host.model) or host.always_saves(value) or (strategy.saves and not obstacle)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_autodiff.graph.scopes import operator_name, walk
+from onnx_autodiff.graph.scopes import operator_name, run_by
 from onnx_autodiff.graph.tensors import read, stored_tensor
 
 _GENERATORS = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
@@ -12,14 +12,7 @@ _GENERATORS = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "
 
 def is_random(node: ir.Node, model: ir.Model) -> bool:
     """Whether `node` may draw, itself or through a subgraph or a function."""
-    pending, seen = list(walk([node])), set()
-    while pending:
-        if draws(inner := pending.pop()):
-            return True
-        if (key := inner.op_identifier()) in model.functions and key not in seen:
-            seen.add(key)
-            pending += walk(model.functions[key])
-    return False
+    return any(map(draws, run_by(node, model)))
 
 
 def draws(node: ir.Node) -> bool:

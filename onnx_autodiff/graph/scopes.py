@@ -47,6 +47,16 @@ def walk(nodes: Iterable[ir.Node]) -> Iterator[ir.Node]:
                 yield from walk(subgraph)
 
 
+def run_by(node: ir.Node, model: ir.Model) -> Iterator[ir.Node]:
+    """`node`, and the nodes of the subgraphs and functions that it runs, at any depth."""
+    pending, seen = list(walk([node])), set()
+    while pending:
+        yield (inner := pending.pop())
+        if (key := inner.op_identifier()) in model.functions and key not in seen:
+            seen.add(key)
+            pending += walk(model.functions[key])
+
+
 def roots(model: ir.Model) -> list[ir.Graph]:
     """The graphs that capture nothing: the main one and each function's body."""
     return [model.graph, *(function.graph for function in model.functions.values())]

@@ -1,24 +1,34 @@
-"""Which nodes tell two computed floats apart.
+"""Which values must not be computed a second time, since their last bit may decide something.
 
 onnxruntime fuses a copy of a computation in its own way, and so may round it otherwise. `x == max(x)` then holds
-nowhere if `x` is computed again and the maximum is not. So the result of such a node is kept.
+nowhere if `x` is computed again and the maximum is not. The same goes for any step function, as in `sign(x - max(x))`.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import onnx_ir as ir
 
-from onnx_autodiff.graph.scopes import operator_name
+from onnx_autodiff.graph.scopes import operator_name, reads, run_by
 from onnx_autodiff.shapes.facts import facts_of
 
-_COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+_STEPS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Sign", "Floor", "Ceil", "Round"}
+_CASTS = {"Cast", "CastLike"}
 
 
-def may_tie(node: ir.Node) -> bool:
-    def is_computed_here(value: ir.Value) -> bool:
-        maker = value.producer()
-        return maker is not None and maker.graph is node.graph and maker.op_type != "Constant"
+def decisive_values(nodes: Iterable[ir.Node], model: ir.Model) -> set[ir.Value]:
+    """The results of step functions, and the floats that enter a subgraph or a function that has one."""
+    values: set[ir.Value] = set()
+    for node in nodes:
+        if _is_step(node):
+            values.update(node.outputs)
+        elif any(map(_is_step, run_by(node, model))):
+            values.update(value for value in reads(node) if facts_of(value).is_float)
+    return values
 
-    return operator_name(node) in _COMPARISONS and all(
-        value is not None and facts_of(value).is_float and is_computed_here(value) for value in node.inputs
-    )
+
+def _is_step(node: ir.Node) -> bool:
+    name = operator_name(node)
+    jumps = name in _STEPS or (name in _CASTS and not facts_of(node.outputs[0]).is_float)
+    return jumps and node.inputs[0] is not None and facts_of(node.inputs[0]).is_float

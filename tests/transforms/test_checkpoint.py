@@ -69,9 +69,10 @@ PICKS = ["ReduceMax(d, last)", "Max(d, low)", "Clip(d, low, high)"]
 SCALED = "s = MatMul(x, w)  d = Mul(s, third)"  # onnxruntime fuses the two, unless a gradient reads `s`.
 
 
-def picking(text):
+def picking(text, functions=""):
     numbers = {"third": np.float32(1 / 3), "low": np.float32(-9), "high": np.float32(9)}
-    return parse(f"g (float[9, 600] x) => (float[9, ?] y) {{ {text} }}", w=random(600, 8) / 9, last=[-1], **numbers)
+    graph = f"g (float[9, 600] x) => (float[9, ?] y) {{ {text} }}"
+    return parse(graph + functions, w=random(600, 8) / 9, last=[-1], **numbers)
 
 
 @pytest.mark.parametrize("pick", PICKS)
@@ -87,16 +88,51 @@ def test_nor_is_the_result_of_a_branch(pick):
     ad.verify(model, wrt=["x", "third"], stitch="recompute-minimal").raise_for_failure()
 
 
-WINNERS = f"{SCALED}  t = ReduceMax(d, last)  e = Equal(d, t)  v = Where(e, d, low)"
+# Ways to keep only those of `d` that equal its maximum `t`.
+WINNERS = [
+    "e = Equal(d, t)  v = Where(e, d, low)",
+    "g = Sub(d, t)  o = Constant<value_float = 0.0>()  e = Equal(g, o)  v = Where(e, d, low)",
+    "g = Div(d, t)  o = Constant<value_float = 1.0>()  e = Equal(g, o)  v = Where(e, d, low)",
+    "g = Sub(d, t)  e = Cast<to = 9>(g)  v = Where(e, low, d)",
+    "g = Sub(d, t)  e = Sign(g)  k = Mul(e, d)  v = Add(k, d)",
+]
+MAXIMUM = f"{SCALED}  t = ReduceMax(d, last)"
+ALWAYS = "m = ReduceMax<keepdims = 0>(x)  c = Greater(m, low)"
+winners = pytest.mark.parametrize("winners", WINNERS)
+flat = pytest.mark.filterwarnings("ignore:no gradient passes Sign")
 
 
-def test_the_source_does_not_compare_them_either():
-    model = picking(f"{WINNERS}  y = Mul(v, t)")
+@flat
+@winners
+def test_the_source_does_not_compare_them_either(winners):
+    model = picking(f"{MAXIMUM}  {winners}  y = Mul(v, t)")
     ad.verify(model, wrt=["x", "third"], checkpoint=["t", "v"]).raise_for_failure()
 
 
-def test_nor_does_a_branch():
+@flat
+@winners
+def test_nor_does_a_branch(winners):
     other = "else_branch = b () => (u, z) { u = MatMul(x, w)  z = ReduceMax(u, last) }"
-    choice = f"p, q = If<then_branch = a () => (v, t) {{ {WINNERS} }}, {other}>(c)"
-    model = picking(f"m = ReduceMax<keepdims = 0>(x)  c = Greater(m, low)  {choice}  y = Mul(p, q)")
+    choice = f"p, q = If<then_branch = a () => (v, t) {{ {MAXIMUM}  {winners} }}, {other}>(c)"
+    model = picking(f"{ALWAYS}  {choice}  y = Mul(p, q)")
     ad.verify(model, wrt=["x", "third"], stitch="recompute-minimal").raise_for_failure()
+
+
+@pytest.mark.parametrize("stitch", ["recompute-minimal", "recompute-all-non-inputs"])
+def test_nor_a_branch_that_captures_them(stitch):
+    choice = f"p = If<then_branch = a () => (v) {{ {WINNERS[0]} }}, else_branch = b () => (u) {{ u = Neg(d) }}>(c)"
+    model = picking(f"{ALWAYS}  {MAXIMUM}  {choice}  y = Mul(p, t)")
+    ad.verify(model, wrt=["x", "third"], checkpoint=["t", "p"], stitch=stitch).raise_for_failure()
+
+
+def test_nor_a_function():
+    function = f'<domain: "local", opset_import: ["" : 21]> Winners (d, t, low) => (v) {{ {WINNERS[0]} }}'
+    model = picking(f"{MAXIMUM}  p = local.Winners(d, t, low)  k = Sin(p)  y = Mul(k, t)", function)
+    ad.verify(model, wrt=["x", "third"], checkpoint=["t", "k"]).raise_for_failure()
+
+
+def test_nor_a_loop_in_which_they_never_change():
+    body = f"b (int64 i, bool on) => (bool go, v, t) {{ go = Identity(on)  {MAXIMUM}  {WINNERS[0]} }}"
+    loop = f"{ALWAYS}  n = Constant<value_int = 2>()  p, q = Loop<body = {body}>(n, c)"
+    model = picking(f"{loop}  r = Mul(p, q)  a = Constant<value_ints = [0]>()  y = ReduceSum<keepdims = 0>(r, a)")
+    ad.verify(model, wrt=["x", "third"]).raise_for_failure()

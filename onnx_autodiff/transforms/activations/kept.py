@@ -12,6 +12,7 @@ from onnx_autodiff.engine.backward import SHAPE_READERS
 from onnx_autodiff.graph.scopes import downstream, reads
 from onnx_autodiff.passes.dce import erase_dead_nodes
 from onnx_autodiff.shapes.facts import Kind, facts_of
+from onnx_autodiff.shapes.ties import decisive_values
 from onnx_autodiff.transforms.activations.cheap import VIEWS, CheapValues, large_operands
 from onnx_autodiff.transforms.activations.cuts import cheapest_cuts
 from onnx_autodiff.transforms.activations.recomputation import Recomputation, can_repeat
@@ -45,7 +46,7 @@ class Activations:
         # What follows the last checkpoint is needed again at once.
         end = max((index for index, node in enumerate(forward) if any(v in kept for v in node.outputs)), default=0)
         dropped = {v for node in forward[:end] for v in node.outputs if v in computed and v not in kept}
-        self._drop({value for value in dropped if can_repeat(value, self._model)}, backward, gradients, computed)
+        self._drop(self._repeatable(dropped, forward), backward, gradients, computed)
 
     def recompute_the_cheap(self, gradients: Mapping[ir.Value, Tensor], weights: Container[ir.Value]) -> None:
         if not self._operands:
@@ -53,12 +54,15 @@ class Activations:
         forward, backward = self._passes()
         computed = self._computed(forward, weights)
         varied = downstream(gradients, [node for node in forward if node.op_type not in SHAPE_READERS])
-        repeatable = {value for value in varied & computed if can_repeat(value, self._model)}
+        repeatable = self._repeatable(varied & computed, forward)
         dropped = CheapValues(computed, repeatable, _saved(forward, backward, computed)).behind(self._operands)
         for node in forward:
             if node.op_type in VIEWS and node.inputs[0] in dropped and can_repeat(node.outputs[0], self._model):
                 dropped.add(node.outputs[0])
         self._drop(dropped, backward, gradients, computed)
+
+    def _repeatable(self, values: set[ir.Value], forward: list[ir.Node]) -> set[ir.Value]:
+        return {value for value in values - decisive_values(forward, self._model) if can_repeat(value, self._model)}
 
     def _drop(
         self,

@@ -16,7 +16,6 @@ from onnx_autodiff.graph.scopes import name_of, reads, subgraphs
 from onnx_autodiff.graph.tensors import stored_tensor
 from onnx_autodiff.rules.norm import dropout
 from onnx_autodiff.shapes.facts import Kind, facts_of
-from onnx_autodiff.shapes.ties import may_tie
 
 
 def can_repeat(value: ir.Value, model: ir.Model) -> bool:
@@ -24,7 +23,7 @@ def can_repeat(value: ir.Value, model: ir.Model) -> bool:
     assert node is not None
     if node.op_type == "Dropout" and draws(node):
         return value is node.outputs[0]  # From its mask, which is kept.
-    is_plain = not (subgraphs(node) or is_random(node, model) or may_tie(node))
+    is_plain = not (subgraphs(node) or is_random(node, model))
     return is_plain and not value.is_graph_output() and facts_of(value).kind is Kind.TENSOR
 
 
