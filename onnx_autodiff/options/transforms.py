@@ -22,7 +22,7 @@ from onnx_autodiff.options.losses import LossOptions
 from onnx_autodiff.options.optimizers import OptimizerOptions, check_optimizer
 from onnx_autodiff.options.strategy import Strategy
 
-TARGETS = ("onnxruntime", "popart")  # Each is a folder in targets/. The first is the default.
+TARGETS = ("onnxruntime", "webgpu", "openvino", "popart")  # Each is a folder in targets/. The first is the default.
 
 _ADAPTERS = Need("lora", "--lora. Name the weights to adapt, or leave the option out")
 
@@ -34,6 +34,12 @@ class TargetOptions(TypedDict, total=False):
 class SourceOptions(TargetOptions, total=False):
     """How a source is read, whatever is then derived from it."""
 
+    opset: Annotated[
+        int | None,
+        Option(
+            "The opset to write. Default: the source's, or 17 if that is higher.", limit=between(11, 28), stored="opset"
+        ),
+    ]
     dim: Annotated[Sizes, Option("Fix a symbolic size.", "NAME=N", stored="dim")]
     input_shape: Annotated[Shapes, Option("Fix an input's shape.", "NAME:2,3", stored="input_shape")]
     rules: Annotated[
