@@ -16,11 +16,11 @@ from tests.support.models import ROOT, linear
 ONLY_FLAGS = {"output", "verify", "json", "debug", "all"}
 ONLY_KEYWORDS = {"model", "derived", "state", "progress", "callees"}
 STORED = """
-    accumulate allow_zero alpha amsgrad batchnorm betas callees centered checkpoint class_axis clip_norm dampening dim
-    dropout eps expose freeze ignore_index initial_accumulator_value input_shape label_smoothing lora lora_alpha
-    lora_rank loss lr_decay marks_stops maximize momentum nesterov no_decay of opset optimizer padding_mask
-    per_sample reduction rho rules scores stitch stop_gradient straight_through target tie untie weight_decay
-    weights wrt
+    accumulate allow_zero alpha amsgrad batchnorm betas callees centered checkpoint class_axis clip_norm compact_state
+    dampening dim dropout eps expose freeze ignore_index initial_accumulator_value input_shape label_smoothing
+    lora lora_alpha lora_rank loss lr_decay marks_stops maximize momentum nesterov no_decay of opset optimizer
+    padding_mask per_sample reduction rho rules scores stitch stop_gradient straight_through target tie untie
+    weight_decay weights wrt
 """
 SCRIPT = """import onnx
 import onnx_autodiff as ad

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import overload
+from typing import Unpack, overload
 
 import onnx
 import onnx_ir as ir
@@ -10,15 +10,17 @@ import onnx_ir as ir
 from onnx_autodiff.edits.trained import with_trained_state
 from onnx_autodiff.graph.load import ModelLike
 from onnx_autodiff.graph.proto import like
-from onnx_autodiff.options.declare import PathLike, declared
+from onnx_autodiff.options.declare import PathLike, declared, documented
 from onnx_autodiff.options.running import FitOptions, StateLike
+from onnx_autodiff.options.transforms import ExportOptions
 
 
 @overload
-def export(model: onnx.ModelProto, state: StateLike) -> onnx.ModelProto: ...
+def export(model: onnx.ModelProto, state: StateLike, **options: Unpack[ExportOptions]) -> onnx.ModelProto: ...
 @overload
-def export(model: PathLike | ir.Model, state: StateLike) -> ir.Model: ...
-def export(model: ModelLike, state: StateLike) -> ir.Model | onnx.ModelProto:
+def export(model: PathLike | ir.Model, state: StateLike, **options: Unpack[ExportOptions]) -> ir.Model: ...
+@documented(ExportOptions)
+def export(model: ModelLike, state: StateLike, **options: Unpack[ExportOptions]) -> ir.Model | onnx.ModelProto:
     """A copy of the source `model` for inference, holding the weights and statistics of `state`.
 
     Args:
@@ -26,7 +28,7 @@ def export(model: ModelLike, state: StateLike) -> ir.Model | onnx.ModelProto:
         state: A state file, or arrays by the step model's input names. The optimizer's own state is ignored.
 
     Raises:
-        AutodiffError: A file is bad, or the state belongs to another model.
+        AutodiffError: A file or an option is bad, or the state belongs to another model.
     """
-    exported, _ = with_trained_state(model, declared(FitOptions)["state"].checked(state) or {})
+    exported, _ = with_trained_state(model, declared(FitOptions)["state"].checked(state) or {}, options)
     return like(model, exported)

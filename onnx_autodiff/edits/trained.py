@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.edits.adapters import Branches, bases_of, fresh_adapter, merged
+from onnx_autodiff.edits.fed import feed_from_state, record_state
 from onnx_autodiff.edits.integer_products import keep_in_integers
 from onnx_autodiff.edits.stored_weights import GIVE_THE_SOURCE, Argument, Homes, fingerprint, prepare_with_homes
 from onnx_autodiff.edits.untie import Untie
@@ -23,26 +24,31 @@ from onnx_autodiff.graph.outputs import files_at
 from onnx_autodiff.graph.scopes import all_nodes, is_used, operator_name
 from onnx_autodiff.graph.state import ALPHA, DOWN, UP
 from onnx_autodiff.graph.tensors import Array, tensor_of
-from onnx_autodiff.options.optimizers import SLOTS
+from onnx_autodiff.options.declare import filled
 from onnx_autodiff.options.running import StateLike
+from onnx_autodiff.options.transforms import ExportOptions
 from onnx_autodiff.prepare.expand.classical import LINEAR_MODELS
 
 
-def with_trained_state(model: ModelLike, state: StateLike) -> tuple[ir.Model, list[str]]:
-    """Also returns the names of the tensors that were replaced."""
+def with_trained_state(
+    model: ModelLike, state: StateLike, keywords: Mapping[str, object]
+) -> tuple[ir.Model, list[str]]:
+    """Also returns the names of the tensors that were replaced, or that became inputs."""
+    is_fed = filled(ExportOptions, keywords)["weights"] == "inputs"
     file = state_files.read_file(Path(state)) if isinstance(state, str | os.PathLike) else state_files.StateFile(state)
     source = working_copy(model)
     note_sources(source, files_at(state))
     Untie.shown_by(file.arrays, source).apply(source)
     prepared, homes = prepare_with_homes(source)
-    names = [name for name in file.arrays if name in homes or not _is_optimizers(name, file.arrays)]
-    trained = {_name_in_source(name, homes): np.asarray(file.arrays[name]) for name in names}
+    keys = [key for key in file.arrays if key in homes or not _is_optimizers(key, file.arrays)]
+    names = {_name_in_source(key, homes): key for key in keys}
+    trained = {name: np.asarray(file.arrays[key]) for name, key in names.items()}
     if not trained:
         raise UsageError("the state holds no weights. Give the file that `fit` wrote.")
     for name, array in trained.items():
         if array.dtype.kind == "f" and np.isnan(array).any():
             raise UsageError(f"'{name}' holds NaN in the state. Give a state from before training diverged.")
-    if file.source not in (None, fingerprint(prepared)):
+    if file.source not in (None, identity := fingerprint(prepared)):
         raise UsageError(f"the state was trained from a model with other weights. {GIVE_THE_SOURCE}.")
     attributes = {
         f"{origin_of(node)}.{name}": (node, name)
@@ -60,13 +66,18 @@ def with_trained_state(model: ModelLike, state: StateLike) -> tuple[ir.Model, li
         else:
             raise UsageError(f"the state holds '{name}', which the model does not store. {GIVE_THE_SOURCE}.")
     if adapted:
-        _apply_adapters(source, adapted, homes, file.arrays)
+        _apply_adapters(source, adapted, homes, file.arrays, is_fed=is_fed)
+    if is_fed:
+        feed_from_state(source, prepared, names, file.arrays)
+        record_state(source, identity, keys, {ALPHA: float(file.arrays[ALPHA])} if adapted else {})
     _leave_training_mode(source)
-    return source, list(trained)
+    return source, keys if is_fed else list(trained)
 
 
-def _apply_adapters(source: ir.Model, adapted: list[str], homes: Homes, arrays: Mapping[str, Array]) -> None:
-    """Merge each adapter into its weight, or where that cannot be done, keep it as a branch."""
+def _apply_adapters(
+    source: ir.Model, adapted: list[str], homes: Homes, arrays: Mapping[str, Array], *, is_fed: bool
+) -> None:
+    """Merge each adapter into its weight. One that cannot be merged, or that will be fed, stays a branch."""
     if missing := {ALPHA, *(name + UP for name in adapted)} - arrays.keys():
         raise UsageError(f"the state has adapters, but lacks '{min(missing)}'. Give all of the step model's state.")
     _check_shape(ALPHA, np.shape(arrays[ALPHA]), ())
@@ -76,7 +87,9 @@ def _apply_adapters(source: ir.Model, adapted: list[str], homes: Homes, arrays: 
         rank = len(down) if down.ndim and down.size else 1
         for (key, fresh), given in zip(fresh_adapter(name, base, rank).items(), (down, up)):
             _check_shape(key, given.shape, fresh.shape)
-        if (total := merged(base, down, up, alpha)) is not None:
+        if is_fed:
+            kept[name] = base, {name + DOWN: down, name + UP: up}
+        elif (total := merged(base, down, up, alpha)) is not None:
             _store(base.weight, name, total)
         else:
             kept[name] = base, {f"{name}.adapter_down": down, f"{name}.adapter_up": up}
@@ -94,8 +107,7 @@ def _name_in_source(name: str, homes: Container[str]) -> str:
 
 
 def _is_optimizers(name: str, arrays: Mapping[str, Array]) -> bool:
-    weight, _, slot = name.rpartition(".")
-    return (name.startswith("optimizer.") and np.ndim(arrays[name]) == 0) or (weight in arrays and slot in SLOTS)
+    return (name.startswith("optimizer.") and np.ndim(arrays[name]) == 0) or state_files.is_slot(name, arrays)
 
 
 def _store(home: ir.Value | Argument, name: str, array: Array) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,24 +17,32 @@ import safetensors.numpy
 from onnx_autodiff.errors import FileError
 from onnx_autodiff.graph import manifest
 from onnx_autodiff.graph.tensors import Array, read
+from onnx_autodiff.options.optimizers import SLOTS
 
-FORMAT = 1
+FORMAT = 2  # It adds the entry "zeros". A file without one is written as format 1, which every release reads.
 
 DOWN, UP, ALPHA = ".lora_A", ".lora_B", "optimizer.lora_alpha"  # The names of LoRA's state
 UNTIED = "optimizer.untied."  # Before a copy's name: a mark that tells `export` of it, where the state would not
 
 _STATE = "onnx_autodiff.state"
-_UNREADABLE = (OSError, ValueError, TypeError, safetensors.SafetensorError)
+_UNREADABLE = (OSError, ValueError, TypeError, KeyError, MemoryError, safetensors.SafetensorError)
 _Reader = Callable[[], Mapping[str, Array]]
 
 
 @dataclass(frozen=True)
 class StateFile:
-    """`source` is the fingerprint of the model that was trained, and `progress` is where `fit` has got to."""
+    """The tensors of a state, and what its file says of them.
+
+    Attributes:
+        source: The fingerprint of the model that was trained.
+        progress: Where `fit` has got to.
+        zeros: The arrays of zeros for which only the type and the shape are to be written.
+    """
 
     arrays: Mapping[str, Array]
     source: str | None = None
     progress: Mapping[str, Any] | None = None
+    zeros: Collection[str] = ()
 
 
 def file_beside(model_path: Path) -> Path:
@@ -49,8 +57,15 @@ def carried_by(model: ir.Model) -> dict[str, Array]:
 
 
 def starting_file(model: ir.Model) -> StateFile:
-    step = manifest.step_of(model)
-    return StateFile(carried_by(model), step.source if step else None)
+    step, arrays = manifest.step_of(model), carried_by(model)
+    is_compact = any(transform.options.get("compact_state") for transform in manifest.read(model))
+    zeros = [name for name in arrays if is_compact and is_slot(name, arrays) and not arrays[name].any()]
+    return StateFile(arrays, step.source if step else None, zeros=zeros)
+
+
+def is_slot(name: str, state: Container[str]) -> bool:
+    weight, _, slot = name.rpartition(".")
+    return weight in state and slot in SLOTS
 
 
 def fresh_optimizer_state(model: ir.Model) -> dict[str, Array]:
@@ -92,7 +107,8 @@ def read_file(path: Path) -> StateFile:
             header = dict(json.loads((file.metadata() or {}).get(manifest.KEY, "{}")))
             if header.get("format", FORMAT) > FORMAT:
                 raise FileError(f"{path} is in state format {header['format']}. Upgrade onnx-autodiff to read it.")
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+            arrays = {name: np.zeros(z["shape"], z["type"]) for name, z in dict(header.get("zeros", {})).items()}
+            arrays |= {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
     except _UNREADABLE as error:
         remedy = "Give a safetensors file that `grad` or `fit` wrote"
         raise FileError(f"cannot read the state file {path}: {error}. {remedy}.") from error
@@ -100,8 +116,10 @@ def read_file(path: Path) -> StateFile:
 
 
 def write_file(file: StateFile, path: Path) -> None:
-    contiguous = {name: np.require(array, requirements="C") for name, array in file.arrays.items()}
-    header = {"format": FORMAT, "source": file.source, "progress": file.progress}
+    zeros = {name: {"type": file.arrays[name].dtype.name, "shape": file.arrays[name].shape} for name in file.zeros}
+    contiguous = {name: np.require(array, requirements="C") for name, array in file.arrays.items() if name not in zeros}
+    header = {"format": 1, "source": file.source, "progress": file.progress}
+    header |= {"format": FORMAT, "zeros": dict(sorted(zeros.items()))} if zeros else {}
     path.touch()
     ordinary = path.stat().st_mode
     try:
@@ -120,7 +138,7 @@ def is_state_file(path: Path) -> bool:
 
 def is_starting_file(path: Path) -> bool:
     """Whether it is as `save` wrote it, so that nothing is lost with it."""
-    with contextlib.suppress(*_UNREADABLE, KeyError), safetensors.safe_open(path, "numpy") as file:
+    with contextlib.suppress(*_UNREADABLE), safetensors.safe_open(path, "numpy") as file:
         header, names = json.loads((file.metadata() or {})[manifest.KEY]), file.keys()
         return not header["progress"] and not ("optimizer.step" in names and file.get_tensor("optimizer.step"))
     return False

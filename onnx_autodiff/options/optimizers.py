@@ -26,13 +26,13 @@ SLOTS = (
 _COMMON = {"weight_decay": 0.0, "maximize": False}
 _HYPERPARAMETERS = {name for defaults in (_COMMON, *OPTIMIZERS.values()) for name in defaults} - {"learning_rate"}
 
-_AN_OPTIMIZER = Need("optimizer", "--optimizer. Give one, or leave the option out")
+AN_OPTIMIZER = Need("optimizer", "--optimizer. Give one, or leave the option out")
 _FRACTION, _BETAS = between(0, 1), Limit("at least 0 and less than 1", lambda betas: all(0 <= b < 1 for b in betas))
 
 
 def _tuning(text: str, limit: Limit | None = None, metavar: str = "", *, stored: str) -> Option:
     takers = ", ".join(name for name, defaults in OPTIMIZERS.items() if stored in defaults)
-    return Option(f"{text} For {takers}." if takers else text, metavar, limit=limit, needs=_AN_OPTIMIZER, stored=stored)
+    return Option(f"{text} For {takers}." if takers else text, metavar, limit=limit, needs=AN_OPTIMIZER, stored=stored)
 
 
 class OptimizerOptions(TypedDict, total=False):
@@ -46,7 +46,7 @@ class OptimizerOptions(TypedDict, total=False):
         Option(
             "How fast the weights shrink. Default: 0.01 for adamw and lamb, else 0.",
             limit=NOT_NEGATIVE,
-            needs=_AN_OPTIMIZER,
+            needs=AN_OPTIMIZER,
             stored="weight_decay",
         ),
     ]
@@ -61,7 +61,7 @@ class OptimizerOptions(TypedDict, total=False):
             "Update once for every N batches.",
             default=1,
             limit=between(1, 2**31 - 1),
-            needs=_AN_OPTIMIZER,
+            needs=AN_OPTIMIZER,
             stored="accumulate",
         ),
     ]
@@ -106,6 +106,6 @@ def check_optimizer(options: OptimizerOptions) -> None:
         if name in _HYPERPARAMETERS and name not in taken:
             raise UsageError(f"{options['optimizer']} has no {flag(name)}. It takes {', '.join(map(flag, taken))}.")
         if options.get(name) in ("train", "on") and not options["optimizer"]:
-            raise UsageError(f"{flag(name)} needs {_AN_OPTIMIZER.words}.")
+            raise UsageError(f"{flag(name)} needs {AN_OPTIMIZER.words}.")
     if options["nesterov"] and (not options["momentum"] or options["dampening"]):
         raise UsageError("--nesterov needs a --momentum, and no --dampening.")

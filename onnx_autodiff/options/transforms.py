@@ -1,4 +1,4 @@
-"""The options of the commands that write a derivative."""
+"""The options of the commands that write a model."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, TypedDict
@@ -19,7 +19,7 @@ from onnx_autodiff.options.declare import (
     flag,
 )
 from onnx_autodiff.options.losses import LossOptions
-from onnx_autodiff.options.optimizers import OptimizerOptions, check_optimizer
+from onnx_autodiff.options.optimizers import AN_OPTIMIZER, OptimizerOptions, check_optimizer
 from onnx_autodiff.options.strategy import Strategy
 
 TARGETS = ("onnxruntime", "webgpu", "openvino", "popart")  # Each is a folder in targets/. The first is the default.
@@ -173,6 +173,10 @@ class GradOptions(HvpOptions, OptimizerOptions, _EditOptions, CalleeOptions, tot
         ),
     ]
     per_sample: Annotated[bool, Option("Give each example's gradient, along a leading axis.", stored="per_sample")]
+    compact_state: Annotated[
+        bool,
+        Option("Leave the slots that start at zero out of the state file.", needs=AN_OPTIMIZER, stored="compact_state"),
+    ]
 
 
 class SplitOptions(GradOptions, total=False):
@@ -183,6 +187,19 @@ class SplitOptions(GradOptions, total=False):
 
 class Options(GradOptions, JacobianOptions, total=False):
     """What the stages read. Every key is present, whichever of them the command takes."""
+
+
+class ExportOptions(TypedDict, total=False):
+    """The keywords of `export`."""
+
+    weights: Annotated[
+        str,
+        Option(
+            "Store the trained tensors in the file, or take them as inputs under the state's names.",
+            default="embedded",
+            choices=("embedded", "inputs"),
+        ),
+    ]
 
 
 TAKEN_BY: dict[str, type] = {
