@@ -1,0 +1,1 @@
+"""Which operators each runtime takes, at which opsets and in which types. Each table is a module here."""
