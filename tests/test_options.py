@@ -66,7 +66,7 @@ def test_the_stored_names_are_those_of_the_format():
     assert " ".join(transform["terms"][0]) == "class_axis target scores padding loss_model shared"
     assert " ".join(transform["step"]["examples"]) == "axes merged scalings doubt is_refuted interleaved"
     assert " ".join(transform["step"]) == (
-        "source hyperparameters fills gradients statistics losses structure examples has_noise"
+        "source hyperparameters fills gradients statistics losses structure examples has_noise word"
     )
 
 

@@ -53,7 +53,8 @@ def count(x: Tensor, start: int = 0, end: int | None = None) -> Tensor:
 def product(sizes: Tensor) -> Tensor:
     if sizes.shape in ((0,), (1,)):
         return sizes if sizes.shape == (1,) else vector(1)
-    return op.ReduceProd(sizes)
+    # Older onnxruntimes cannot reduce an empty vector.
+    return op.ReduceProd(sizes if sizes.facts.items else vector(sizes, 1))
 
 
 def rank_of(x: Tensor) -> Tensor:

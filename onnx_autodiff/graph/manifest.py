@@ -139,6 +139,7 @@ class Step:
         losses: The inner value that holds each term of the loss, if there are several.
         structure: A hash of the source's operators.
         has_noise: Whether the source's random operators, other than Dropout, draw by the state.
+        word: The integer type in which masks and noise are hashed.
     """
 
     source: str
@@ -150,6 +151,7 @@ class Step:
     structure: str = ""
     examples: Examples | None = None
     has_noise: bool = False
+    word: str = "UINT32"
 
 
 @dataclass(frozen=True)

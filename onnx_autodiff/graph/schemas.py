@@ -8,11 +8,16 @@ from collections.abc import Mapping
 import onnx
 import onnx_ir as ir
 
+from onnx_autodiff.graph.scopes import roots
+
 OLDEST_OPSET = 7
 WORKING_OPSET = 21  # Older models are raised to this one, so that rules need no version checks.
+PORTABLE_OPSET = 17  # By default, older models are written at this one.
 NEWEST_OPSET = 28  # The last one that onnxruntime loads, and that the rules were written against.
 
 PRIVATE_DOMAIN = "onnx_autodiff"
+
+_WRITTEN = "onnx_autodiff.written_opset"
 
 # The schemas give the words that an attribute may hold only in prose.
 _DIRECTIONS = "forward reverse bidirectional"
@@ -32,6 +37,20 @@ CHOICES = {
         ("ScatterND", "reduction"): "none add mul max min",
     }.items()
 }
+
+
+def plan_opset(model: ir.Model, chosen: int | None) -> None:
+    """Note the opset to write, while the model still has its source's."""
+    versions = (root.opset_imports.get("", 0) for root in roots(model))
+    model.meta[_WRITTEN] = chosen or max(PORTABLE_OPSET, *versions), chosen is not None
+
+
+def written_opset(model: ir.Model) -> int:
+    return int(model.meta[_WRITTEN][0])
+
+
+def is_opset_chosen(model: ir.Model) -> bool:
+    return bool(model.meta[_WRITTEN][1])
 
 
 def schema_of(node: ir.Node, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:

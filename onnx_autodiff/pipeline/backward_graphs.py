@@ -206,5 +206,6 @@ def _as_model(graph: ir.Graph, program: Program) -> ir.Model:
         declare(value, with_names=True)
     functions = [copy_function(function, function.name) for function in model.functions.values()]
     result = ir.Model(graph, ir_version=model.ir_version, functions=functions)
+    result.meta.update(model.meta)
     convert(result, program.target)
     return result

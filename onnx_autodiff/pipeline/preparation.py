@@ -12,6 +12,7 @@ from onnx_autodiff.errors import UsageError
 from onnx_autodiff.graph import manifest
 from onnx_autodiff.graph.edit import copy_model
 from onnx_autodiff.graph.load import note_sources
+from onnx_autodiff.graph.schemas import plan_opset
 from onnx_autodiff.options.transforms import Options
 from onnx_autodiff.prepare.pipeline import prepare_in_place
 from onnx_autodiff.prepare.select import Catalogue
@@ -32,6 +33,9 @@ MARKS_STOPS = "marks_stops"  # Among the recorded options: each stopped value is
 def prepare(edited: Edited, options: Options, command: str = "grad", *, for_reference: bool = False) -> Program:
     """Nothing in a reference is derived or fitted to the target, since that is what `verify` has to check."""
     rules, target = custom_rules(options["rules"]), target_named(options["target"])
+    if target.opset is not None and options["opset"] not in (None, target.opset):
+        raise UsageError(f"{target.title} takes only opset {target.opset}. Leave out --opset.")
+    plan_opset(edited.model, target.opset or options["opset"])
     model = prepare_in_place(edited.model, options["dim"], options["input_shape"])
     note_sources(model, options["rules"])
     if not for_reference:

@@ -88,6 +88,7 @@ class Step:
             self._structure,
             self._examples,
             program.mode.has_noise,
+            program.mode.word.name,
         )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 
-from onnx_autodiff.emit.arrays import ones_vector, rank_of, reshape, same_shape, shape_of, vector
+from onnx_autodiff.emit.arrays import dim, ones_vector, rank_of, reshape, same_shape, shape_of, vector
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Tensor, op
 from onnx_autodiff.primitives.registry import guarded_lowering, lowering, primitive
@@ -27,7 +27,27 @@ def _axes_found_at_run_time(n: Call) -> Tensor:
 
 @guarded_lowering("SumTo")
 def _known_ranks(n: Call) -> Tensor | None:
-    g, sizes = n.inputs
+    if (found := _summed_where_sure(n)) is None:
+        return None
+    (g, unsure), sizes = found, n.inputs[1]
+    return _sum_where_sizes_differ(g, sizes) if unsure else reshape(g, sizes)
+
+
+def sum_over_fixed_axes(n: Call) -> Tensor | None:
+    """A form for runtimes that cannot take axes at run time. On onnxruntime's CPU it can be forty times slower."""
+    if (found := _summed_where_sure(n)) is None:
+        return None
+    (g, unsure), sizes = found, n.inputs[1]
+    for axis in unsure:
+        size, inner = op.Gather(sizes, [axis]), shape_of(g, axis + 1) if axis < -1 else vector()
+        terms = op.Where(size == 1, dim(g, axis), 1)
+        g = op.ReduceSum(reshape(g, shape_of(g, 0, axis), terms, size, inner), [axis - 1], keepdims=0)
+    return reshape(g, sizes)
+
+
+def _summed_where_sure(n: Call) -> tuple[Tensor, list[int]] | None:
+    """Also the axes, counted from the end, whose symbolic size may turn out to be 1, and so to have been broadcast."""
+    g = n.inputs[0]
     if g.shape is None or n.output.shape is None or len(n.output.shape) > len(g.shape):
         return None
     target = [*[1] * (len(g.shape) - len(n.output.shape)), *n.output.shape]
@@ -37,10 +57,7 @@ def _known_ranks(n: Call) -> Tensor | None:
     for axes in (sorted(run) for is_summed, run in runs if is_summed):
         if set(axes) & set(differing):
             g = op.ReduceSum(g, axes)
-    # A symbolic size may turn out to be 1, and so to have been broadcast.
-    if any(not isinstance(target[axis], int) for axis in differing):
-        return _sum_where_sizes_differ(g, sizes)
-    return reshape(g, sizes)
+    return g, [axis - len(target) for axis in differing if not isinstance(target[axis], int)]
 
 
 def _sum_where_sizes_differ(g: Tensor, sizes: Tensor) -> Tensor:

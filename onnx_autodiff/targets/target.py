@@ -29,6 +29,7 @@ class Target:
 
     Attributes:
         title: Its name in a sentence.
+        opset: The only one that it takes, if it leaves no choice.
         admit: Readies a source before it is differentiated, or refuses one that the target can never take.
         before: Work on the whole graph that needs the primitives.
         forms: Its own ways to say an operator or a primitive. They are tried before the shared lowerings.
@@ -44,6 +45,7 @@ class Target:
     """
 
     title: str
+    opset: int | None = None
     admit: Sequence[Pass] = ()
     before: Sequence[Pass | Only] = ()
     forms: Forms = field(default_factory=dict)

@@ -12,20 +12,20 @@ from onnx_autodiff.emit.arrays import count, product, reshape, reshape_like, sca
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Tensor, constant, op
 
-_WORD = ir.DataType.UINT32  # Its products wrap, on every runtime.
+WORD = ir.DataType.INT32  # Its products wrap on every runtime. Some lack uint32 and int64, or get them wrong.
 _HALF = 1 << 16
 _SPREAD, _OFFSETS = 0x9E3779B1, (0x85EBCA6B, 0xC2B2AE35)  # Odd, and with no pattern in their bits
 
 
-def key_of(numbers: Iterable[Tensor]) -> Tensor:
+def key_of(numbers: Iterable[Tensor], dtype: ir.DataType) -> Tensor:
     """One word that depends on all these integers."""
-    words = (scalar(number).cast(_WORD) for number in numbers)
-    return functools.reduce(lambda key, word: _fold(_mix(key + word)), words, constant(1, _WORD))
+    words = (scalar(number).cast(dtype) for number in numbers)
+    return functools.reduce(lambda key, word: _fold(_mix(key + word)), words, constant(1, dtype))
 
 
 def keep_mask(like: Tensor, key: Tensor, ratio: Tensor) -> Tensor:
     """False at about `ratio` of the elements."""
-    return reshape_like(_words(count(like), key) >= ratio.cast(ir.DataType.FLOAT) * 2.0**32, like)
+    return reshape_like(_words(count(like), key) >= ratio.cast(ir.DataType.FLOAT) * 2.0**32 + int(key.dtype.min), like)
 
 
 def noise(n: Call, key: Tensor) -> Tensor:
@@ -37,7 +37,8 @@ def noise(n: Call, key: Tensor) -> Tensor:
 
     def uniform(stream: int) -> Tensor:
         """Between 0 and 1, and never either of them."""
-        steps = op.Min(op.Floor(_words(product(sizes), key_of([key, constant(stream)])) / 2**9), 2**23 - 1)
+        words = _words(product(sizes), key_of([key, constant(stream)], key.dtype)) - int(key.dtype.min)
+        steps = op.Min(op.Floor(words / 2**9), 2**23 - 1)
         return reshape((steps + 0.5) / 2**23, sizes)
 
     if operator == "Bernoulli":
@@ -55,17 +56,17 @@ def noise(n: Call, key: Tensor) -> Tensor:
 def _words(size: Tensor, key: Tensor) -> Tensor:
     """That many, as floats."""
     places = op.Range(*(bound.cast(ir.DataType.INT32) for bound in (constant(0), scalar(size), constant(1))))
-    return _mix(places.cast(_WORD) + key).cast(ir.DataType.FLOAT)
+    return _mix(places.cast(key.dtype) + key).cast(ir.DataType.FLOAT)
 
 
 def _mix(word: Tensor) -> Tensor:
     """Each round multiplies by its own high half. Xor is the usual way to break linearity, but IPUs import none."""
-    mixed = word * _SPREAD
+    mixed = word * constant(_SPREAD, word.dtype)
     for offset in _OFFSETS:
-        mixed = (mixed // _HALF + offset) * mixed + word
+        mixed = (op.Div(mixed, _HALF) + constant(offset, word.dtype)) * mixed + word
     return mixed
 
 
 def _fold(word: Tensor) -> Tensor:
     """A product carries only upwards, so its low bits are the weak ones."""
-    return word + word // _HALF
+    return word + op.Div(word, _HALF)

@@ -23,7 +23,7 @@ from onnx_autodiff.passes.names import make_names_unique
 from onnx_autodiff.prepare.expand.registry import expand, refusal
 from onnx_autodiff.prepare.pipeline import refresh_facts
 from onnx_autodiff.training.inference import mark_batch_norm, mark_dropout
-from onnx_autodiff.training.masks import keep_mask, key_of, noise
+from onnx_autodiff.training.masks import WORD, keep_mask, key_of, noise
 from onnx_autodiff.training.variables import Variable, Variables
 
 BATCH_NORM = "BatchNormalization"
@@ -34,7 +34,7 @@ class Mode:
 
     def __init__(self, model: ir.Model, variables: Variables, options: Options) -> None:
         self._model, self._variables, self._options = model, variables, options
-        self.hashes_noise = True  # Not so in a step of format 1
+        self.hashes_noise, self.word = True, WORD  # Both differ in a step of format 1.
         self.statistics: dict[Variable, Tensor] = {}
         self.warnings: list[str] = []
         self.has_noise = False
@@ -117,7 +117,7 @@ class Mode:
 
     def _key(self, place: list[Tensor]) -> Tensor:
         counters = ["seed", "step", *["accumulated"] * (self._options["accumulate"] > 1)]
-        return key_of([*(self._variables.shared(name).start for name in counters), *place])
+        return key_of([*(self._variables.shared(name).start for name in counters), *place], self.word)
 
     def _stored_statistics(self, node: ir.Node) -> list[ir.Value] | None:
         sources = [behind(value) for value in node.inputs[3:] if value is not None]

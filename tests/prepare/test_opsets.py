@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import onnx_autodiff as ad
-from onnx_autodiff.graph.schemas import NEWEST_OPSET, OLDEST_OPSET, WORKING_OPSET
+from onnx_autodiff.graph.schemas import NEWEST_OPSET, OLDEST_OPSET
 from tests.support.models import parse, random, run
 
 CONSTANTS = {
@@ -60,7 +60,7 @@ def chain(opset):
 def assert_upgrades(model, opset):
     derived, x = ad.grad(model, wrt="v0"), random(2, 4, 5)
     onnx.checker.check_model(derived, full_check=True)
-    assert {entry.domain: entry.version for entry in derived.opset_import}[""] == max(opset, WORKING_OPSET)
+    assert {entry.domain: entry.version for entry in derived.opset_import}[""] == max(opset, 17)
     ((name, y),) = run(model, v0=x).items()
     np.testing.assert_allclose(run(derived, {"v0": x, f"{name}_grad": y})[name], y, atol=1e-7)
     ad.verify(model, derived).raise_for_failure()

@@ -5,7 +5,6 @@ from __future__ import annotations
 from onnx_autodiff.emit.barrier import after
 from onnx_autodiff.passes.dce import erase_dead_code
 from onnx_autodiff.passes.declare import declare_inner_values, shield_outputs
-from onnx_autodiff.passes.identities import remove_identities
 from onnx_autodiff.passes.names import make_names_unique
 from onnx_autodiff.primitives.wait import WAIT
 from onnx_autodiff.targets.onnxruntime.columns import flatten_columns
@@ -19,6 +18,7 @@ from onnx_autodiff.targets.onnxruntime.signed_levels import shield_signed_levels
 from onnx_autodiff.targets.onnxruntime.sparse import join_sparse_terms
 from onnx_autodiff.targets.onnxruntime.transposed_levels import store_levels_transposed
 from onnx_autodiff.targets.onnxruntime.transposed_weights import read_weights_in_place
+from onnx_autodiff.targets.opsets import lower_opset, lower_with_opset_forms
 from onnx_autodiff.targets.target import Only, Target
 
 TARGET = Target(
@@ -29,6 +29,7 @@ TARGET = Target(
         Only(flatten_columns, ["If"]),
     ],
     forms={WAIT: [lambda n: after(*n.inputs)]},
+    lower=lower_with_opset_forms,
     after=[
         make_portable,
         Only(store_levels_transposed, ["DequantizeLinear"]),
@@ -39,7 +40,7 @@ TARGET = Target(
         read_sizes_early,
         erase_dead_code,
         order_sinks,
-        remove_identities,
+        lower_opset,
         shield_outputs,
         declare_inner_values,
         make_names_unique,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from onnx_autodiff.emit.arrays import full, rank_of, vector
 from onnx_autodiff.emit.barrier import after
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.rewrite import rewrite
@@ -16,8 +15,9 @@ from onnx_autodiff.graph.traits import COPYING, PICKING, VIEWS
 from onnx_autodiff.shapes.facts import Kind, facts_of
 from onnx_autodiff.shapes.infer import Site
 from onnx_autodiff.shapes.standard import ask_onnx
+from onnx_autodiff.targets.opsets.layout import pad_every_axis
 
-BFLOAT16, FLOAT, INT64 = ir.DataType.BFLOAT16, ir.DataType.FLOAT, ir.DataType.INT64
+BFLOAT16, FLOAT = ir.DataType.BFLOAT16, ir.DataType.FLOAT
 
 # onnxruntime can move bfloat16 numbers about, but has next to no arithmetic for them.
 _TAKES_BFLOAT16 = {
@@ -35,7 +35,7 @@ def make_portable(model: ir.Model) -> None:
     pools = standard(nodes, "MaxPool", "AveragePool", "LpPool")
     resizes, pads = standard(nodes, "Resize"), added(standard(nodes, "Pad"))
     rewrite(model, [node for node in pools if _is_overestimated(node, model)], "grad", _with_true_sizes)
-    rewrite(model, pads, "grad", _pad_every_axis)
+    rewrite(model, pads, "grad", pad_every_axis)  # Its optimizer overlooks `axes` when it moves a Transpose.
     rewrite(model, resizes, "grad", _with_hidden_scales)
     nodes = all_nodes(model) if pools or pads or resizes else nodes
     rewrite(model, [node for node in added(nodes) if _computes_in_bfloat16(node)], "grad", _in_single_precision)
@@ -65,20 +65,6 @@ def _with_hidden_scales(n: Call) -> Tensor | None:
     if all(np.floor(np.float32(product)) == np.floor(product) for product in products):
         return None
     return op.Resize.outputs([n.output.facts], x, n.optional(1), after(scales, x), **n.node.attributes)[0]
-
-
-def _pad_every_axis(n: Call) -> Tensor | None:
-    """onnxruntime's optimizer overlooks `axes` when it moves a Transpose past a Pad."""
-    (x, pads), axes = n.inputs[:2], n.optional(3)
-    if axes is None:
-        return None
-    if x.rank and axes.numbers:
-        slots = [axis % x.rank + side for side in (0, x.rank) for axis in axes.numbers]
-        pads = op.Gather(vector(pads, 0), [slots.index(slot) if slot in slots else -1 for slot in range(2 * x.rank)])
-    else:
-        starts = axes.cast(INT64) % rank_of(x)
-        pads = op.ScatterElements(full(2 * rank_of(x), 0, INT64), vector(starts, starts + rank_of(x)), pads)
-    return op.Pad.outputs([n.output.facts], x, pads, n.optional(2), **n.node.attributes)[0]
 
 
 def _computes_in_bfloat16(node: ir.Node) -> bool:

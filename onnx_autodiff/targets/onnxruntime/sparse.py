@@ -154,6 +154,6 @@ def _table_by_lookup(n: Call) -> Tensor | None:
         return None
     tokens = flat(indices)
     numbers = arange(dim(tokens, 0)) + 1  # Row 0 stays zero.
-    slots = op.ScatterElements(full(shape[0], 0, ir.DataType.INT64), tokens, numbers, reduction="max")
+    slots = op.ScatterElements(full(shape[0], 0, ir.DataType.INT64), tokens, numbers)  # Any repeat may win.
     rows = reshape(updates, dim(tokens, 0), shape[1])
     return op.Gather(add_rows(vector(dim(tokens, 0) + 1, sizes[1:]), op.Gather(slots, tokens), rows, 0), slots)

@@ -11,6 +11,7 @@ from onnx_autodiff.targets.popart.admission import admit
 from onnx_autodiff.targets.popart.conformance import violations
 from onnx_autodiff.targets.popart.downgrade import downgrade, relabel
 from onnx_autodiff.targets.popart.legalize import legalize
+from onnx_autodiff.targets.popart.limits import OPSET
 from onnx_autodiff.targets.popart.narrow import narrow_feeds, narrow_integers
 from onnx_autodiff.targets.popart.refusals import REMEDY, TITLE, note_operators, refuse_what_is_left
 from onnx_autodiff.targets.popart.registry import FORMS
@@ -19,6 +20,7 @@ from onnx_autodiff.targets.target import Target
 
 TARGET = Target(
     TITLE,
+    opset=OPSET,
     admit=[admit],
     before=[tidy.drop_empty_inputs, note_operators],
     forms=FORMS,

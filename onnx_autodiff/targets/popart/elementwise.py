@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
 
 import onnx_ir as ir
 
@@ -15,6 +14,12 @@ from onnx_autodiff.emit.tensor import Operator, Tensor, constant, op
 from onnx_autodiff.errors import Unsupported
 from onnx_autodiff.graph.schemas import input_type_variables, schema_for
 from onnx_autodiff.graph.scopes import operator_name
+from onnx_autodiff.targets.opsets.elementwise import (
+    clip_by_extremes,
+    extreme_of_integers,
+    power_in_one_type,
+    relu_of_integers,
+)
 from onnx_autodiff.targets.popart.limits import ARITHMETIC, DEVICE_TYPES, NARROWED, OPERATORS, OPSET, spelled
 from onnx_autodiff.targets.popart.registry import form
 from onnx_autodiff.targets.popart.static import known, setting, sizes
@@ -53,13 +58,6 @@ def _standard_types(name: str) -> set[ir.DataType]:
     return {dtype for dtype in DEVICE_TYPES if f"tensor({dtype.name.lower()})" in listed}
 
 
-@form("GreaterOrEqual", "LessOrEqual")
-def inclusive_comparison(n: Call) -> Tensor:
-    """The negated comparison would hold for NaN."""
-    a, b = n.inputs if n.node.op_type == "GreaterOrEqual" else n.inputs[::-1]
-    return (a > b) | op.Equal(a, b) if a.facts.is_float else ~(a < b)
-
-
 @form("Where")
 def where(n: Call) -> Tensor | None:
     condition, a, b = n.inputs
@@ -74,26 +72,27 @@ def is_inf(n: Call) -> Tensor | None:
     return op.Equal(x, math.inf if above else -math.inf)
 
 
-@form("Max", "Min")
-def extreme(n: Call) -> Tensor | None:
-    beats = operator.gt if n.node.op_type == "Max" else operator.lt
-    return None if n.output.facts.is_float else functools.reduce(lambda a, b: op.Where(beats(b, a), b, a), n.inputs)
-
-
 @form("Clip")
 def clip(n: Call) -> Tensor | None:
-    x, low, high = n.inputs[0], n.optional(1), n.optional(2)
-    if x.dtype == FLOAT and all(bound is not None and known(bound) is not None for bound in (low, high)):
-        return None
-    x = x if low is None else op.Max(x, low)
-    return x if high is None else op.Min(x, high)
+    bounds = n.optional(1), n.optional(2)
+    is_plain = n.output.dtype == FLOAT and all(bound is not None and known(bound) is not None for bound in bounds)
+    return None if is_plain else clip_by_extremes(n)
+
+
+form("Max", "Min")(extreme_of_integers)
+form("Relu")(relu_of_integers)
+
+
+@form("Xor")
+def xor(n: Call) -> Tensor:
+    return ~op.Equal(*n.inputs)
 
 
 @form("Pow")
 def power(n: Call) -> Tensor | None:
     base, exponent = n.inputs
     if base.facts.is_float:
-        return None if exponent.dtype == base.dtype else op.Pow(base, exponent.cast(base.dtype))
+        return power_in_one_type(n)
     first, *others = setting(exponent, "exponent")
     if others or first not in range(1, _LARGEST_POWER):
         raise Unsupported("an integer can be raised only to one small, whole power")
@@ -128,30 +127,6 @@ def asinh(n: Call) -> Tensor | None:
     return None if is_positive else op.Sign(x) * op.Asinh(op.Abs(x))
 
 
-@form("Gelu")
-def gelu(n: Call) -> Tensor:
-    (x,) = n.inputs
-    if n.string("approximate") == "tanh":
-        return 0.5 * x * (1 + op.Tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-    return 0.5 * x * (1 + op.Erf(x * math.sqrt(0.5)))
-
-
-_FORMULAS: dict[str, Callable[[Call, Tensor], Tensor | None]] = {
-    "CastLike": lambda n, x: x.cast(n.inputs[1].dtype),
-    "Xor": lambda n, x: ~op.Equal(x, n.inputs[1]),
-    "Relu": lambda n, x: None if n.output.facts.is_float else op.Max(x, 0),
-    "Celu": lambda n, x: n.float("alpha") * op.Elu(x / n.float("alpha")),
-    "HardSwish": lambda n, x: x * op.HardSigmoid(x, alpha=1 / 6, beta=0.5),
-    "Mish": lambda n, x: x * op.Tanh(op.Softplus(x)),
-    "Swish": lambda n, x: x * op.Sigmoid(x * n.float("alpha")),
-}
-
-
-@form(*_FORMULAS)
-def by_formula(n: Call) -> Tensor | None:
-    return _FORMULAS[n.node.op_type](n, n.inputs[0])
-
-
 @form("Dropout")
 def dropout(n: Call) -> list[Tensor]:
     """PopART's own drops nothing in an inference session."""
@@ -161,12 +136,6 @@ def dropout(n: Call) -> list[Tensor]:
     rate = training.cast(FLOAT) * (constant(0.5) if ratio is None else ratio.cast(FLOAT))
     kept = ~(op.RandomUniform(shape=sizes(x)) < rate)
     return [x * kept.cast(x.dtype) / (1 - rate).cast(x.dtype), kept]
-
-
-@form("Bernoulli")
-def bernoulli(n: Call) -> Tensor:
-    (chance,) = n.inputs
-    return (op.RandomUniform(shape=sizes(chance)) < chance.cast(FLOAT)).cast(n.output.dtype)
 
 
 @form("RandomNormalLike", "RandomUniformLike")

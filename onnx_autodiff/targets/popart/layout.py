@@ -160,14 +160,6 @@ def center_crop_pad(n: Call) -> Tensor:
     return x
 
 
-@form("Trilu")
-def trilu(n: Call) -> Tensor:
-    x, k = n.inputs[0], n.optional(1)
-    rows, columns = sizes(x)[-2:]
-    diagonals, first = constant(np.arange(columns) - np.arange(rows)[:, None]), 0 if k is None else k
-    return op.Where(diagonals >= first if n.int("upper") else diagonals <= first, x, 0)
-
-
 @form("EyeLike")
 def eye_like(n: Call) -> Tensor:
     rows, columns = sizes(n.output)

@@ -67,7 +67,8 @@ def forward_model(source: ir.Model, derived: ir.Model, transform: Transform) -> 
     program = prepare(as_edited(source, transform), options, for_reference=True)
     model, interface, mode = program.model, program.interface, program.mode
     has_modes = any(operator_name(node) in ("Dropout", BATCH_NORM) for node in all_nodes(model))
-    mode.hashes_noise = bool(transform.step and transform.step.has_noise)
+    if transform.step is not None:
+        mode.hashes_noise, mode.word = transform.step.has_noise, ir.DataType[transform.step.word]
     mode.set_randomness()
     terms = recorded_terms(transform, derived, model)
     predictor, sources = _predictor(model, terms), values_by_name(model.graph)
