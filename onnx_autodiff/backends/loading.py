@@ -9,7 +9,8 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from onnx_autodiff.backends.session import RunError, Runtime, Session, Setting
+from onnx_autodiff.backends.failures import RunError
+from onnx_autodiff.backends.session import Runtime, Session, Setting
 from onnx_autodiff.errors import FileError, UsageError
 from onnx_autodiff.graph import manifest, state
 from onnx_autodiff.graph.proto import to_proto
@@ -28,7 +29,7 @@ def load_consuming(model: ir.Model, runtime: Runtime) -> Session:
         except OSError as error:
             raise FileError(f"cannot write in {scratch}: {error.strerror}. Set TMPDIR to another place.") from error
         except RunError as error:
-            raise UsageError(f"{runtime.provider} cannot load the step model: {error}.") from error
+            raise UsageError(f"{runtime.provider.name} cannot load the step model: {error}.") from error
 
 
 def leave_matrices_unpacked(model: ir.Model) -> None:

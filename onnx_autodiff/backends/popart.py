@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from onnx_autodiff.backends.session import RunError
+from onnx_autodiff.backends.failures import RunError
 from onnx_autodiff.errors import UsageError
 
 

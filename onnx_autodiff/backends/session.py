@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-import re
 import threading
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
 from numpy.typing import NDArray
 
+from onnx_autodiff.backends.failures import Overrun, RunError, plain_message
+from onnx_autodiff.backends.providers import Provider
 from onnx_autodiff.errors import UsageError
-from onnx_autodiff.options.running import CPU
 
 Buffers = Mapping[str, ort.OrtValue]
+Places = Mapping[str, ort.OrtDevice | None]  # None is main memory.
 
-_ON_CUDA = ("CUDAExecutionProvider", "TensorrtExecutionProvider")
+_MAIN_MEMORY = ort.OrtDevice.make("cpu", 0)
 _FATAL_ONLY = 4  # Errors come back as exceptions, so logging them would say everything twice.
 _OUT_OF_MEMORY = "is smaller than requested bytes"
 _MAX_FOLDED = str(1 << 24)  # In bytes. The optimizer also folds in branches that never run.
-
-
-class RunError(Exception):
-    """A model cannot be loaded, or cannot be run on these inputs."""
 
 
 @dataclass(frozen=True)
@@ -44,13 +41,11 @@ PLAIN, TUNED = Setting(optimize=False, threads=1), Setting(optimize=True, thread
 
 @dataclass(frozen=True)
 class Runtime:
-    provider: str = CPU
+    provider: Provider = field(default_factory=Provider)
     custom_ops: tuple[Path, ...] = ()
     threads: int | None = None  # For a session that stays
 
     def __post_init__(self) -> None:
-        if self.provider not in (available := ort.get_available_providers()):
-            raise UsageError(f"--provider: this onnxruntime has no {self.provider}. It has {', '.join(available)}.")
         self.options(PLAIN)
 
     def options(self, setting: Setting) -> ort.SessionOptions:
@@ -65,57 +60,56 @@ class Runtime:
             options.enable_cpu_mem_arena = False
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
             options.add_session_config_entry("optimization.constant_folding_max_output_size_in_bytes", _MAX_FOLDED)
+        if not self.provider.is_cpu:
+            options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         if not setting.optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         for library in self.custom_ops:
             try:
                 options.register_custom_ops_library(str(library.absolute()))
             except Exception as error:
-                raise UsageError(f"--custom-ops: cannot load {library}: {_plain_message(error)}.") from error
+                raise UsageError(f"--custom-ops: cannot load {library}: {plain_message(error)}.") from error
         return options
 
-    def hold(self, array: NDArray[Any]) -> ort.OrtValue:
-        """A buffer of its own that starts as `array`."""
-        try:
-            return ort.OrtValue.ortvalue_from_numpy(array.copy(), "cuda" if self.provider in _ON_CUDA else "cpu")
-        except RuntimeError as error:
-            raise UsageError(
-                f"{self.provider} cannot hold the state: {_plain_message(error)}. Choose another --provider."
-            ) from error
-
-
-class Overrun(RunError):
-    """A run took more memory or time than it was given."""
-
-    def __init__(self, in_time: bool) -> None:
-        super().__init__(in_time)
-        self.in_time = in_time
+    def on_cpu(self) -> Runtime:
+        return replace(self, provider=Provider())
 
 
 class Session:
     """onnxruntime's exceptions share no base class, so this turns each into one of ours."""
 
     def __init__(self, model: Path | bytes, runtime: Runtime, options: ort.SessionOptions | None = None) -> None:
+        options, self._provider = options or runtime.options(PLAIN), runtime.provider
         try:
-            self._session = ort.InferenceSession(
-                model, options or runtime.options(PLAIN), [runtime.provider], enable_fallback=False
-            )
+            self._session = self._provider.session(model, options)
         except Exception as error:
-            raise RunError(_plain_message(error)) from error
+            raise RunError(plain_message(error)) from error
         # onnxruntime lists the providers that it was built with, and runs on the CPU if one of them cannot start.
-        if runtime.provider not in self._session.get_providers():
+        if self._provider.name not in self._session.get_providers():
             raise UsageError(
-                f"--provider: {runtime.provider} did not start, so the model would run on the CPU. "
+                f"--provider: {self._provider.name} did not start, so the model would run on the CPU. "
                 "Check its driver and libraries, or leave the option out."
             )
         self._inputs = {x.name for x in (*self._session.get_inputs(), *self._session.get_overridable_initializers())}
         self._outputs = [output.name for output in self._session.get_outputs()]
 
+    def outputs_on_device(self) -> dict[str, ort.OrtMemoryInfo]:
+        """The memory of each output that is computed outside main memory."""
+        memories = zip(self._outputs, self._session.get_output_memory_infos())
+        own = ort.OrtDeviceMemoryType.DEFAULT
+        return {name: memory for name, memory in memories if memory.name != "Cpu" and memory.device_mem_type == own}
+
+    def uses_provider(self) -> bool:
+        """onnxruntime gives the CPU each node that the provider lacks, and that may be all."""
+        if self._provider.is_cpu or self.outputs_on_device():  # onnxruntime 1.24 does not list a plugin's nodes.
+            return True
+        return any(part.ep_name == self._provider.name for part in self._session.get_provider_graph_assignment_info())
+
     def run(self, feeds: Mapping[str, Any], options: ort.RunOptions | None = None) -> dict[str, Any]:
         try:
             return dict(zip(self._outputs, self._session.run(None, feeds, options)))
         except Exception as error:
-            raise RunError(_plain_message(error)) from error
+            raise RunError(plain_message(error)) from error
 
     def run_within(self, seconds: float, feeds: Mapping[str, Any]) -> dict[str, Any]:
         options = ort.RunOptions()
@@ -130,39 +124,39 @@ class Session:
         finally:
             alarm.cancel()
 
-    def bind(self, inputs: Buffers, outputs: Buffers) -> ort.IOBinding:
-        """Inputs that the model does not take are left out."""
+    def bind(self, inputs: Buffers, outputs: Buffers, allocated: Places | None = None) -> ort.IOBinding:
+        """Inputs that the model does not take are left out. The outputs that the run allocates come first."""
         binding = self._session.io_binding()
-        for name in self._inputs.intersection(inputs):
-            binding.bind_ortvalue_input(name, inputs[name])
-        for name, buffer in outputs.items():
-            binding.bind_ortvalue_output(name, buffer)
+        try:
+            for name in self._inputs.intersection(inputs):
+                binding.bind_ortvalue_input(name, inputs[name])
+            for name, memory in (allocated or {}).items():  # The public method knows only some vendors.
+                binding._iobinding.bind_output(name, (memory or _MAIN_MEMORY)._get_c_device())
+            for name, buffer in outputs.items():
+                binding.bind_ortvalue_output(name, buffer)
+        except Exception as error:
+            raise UsageError(f"{self._provider.name} cannot hold the state: {plain_message(error)}.") from error
         return binding
 
     def run_bound(self, binding: ort.IOBinding, feeds: Mapping[str, NDArray[Any]]) -> None:
         try:
             for name in self._inputs.intersection(feeds):
                 binding.bind_cpu_input(name, feeds[name])
+            if not self._provider.is_cpu:
+                binding.synchronize_inputs()  # Their copies may still be under way.
             self._session.run_with_iobinding(binding)
         except Exception as error:
             shapes = ", ".join(f"{name}{list(array.shape)}" for name, array in feeds.items() if array.ndim)
-            raise UsageError(f"the model cannot run on {shapes}: {_plain_message(error)}. Check the data.") from error
+            remedy = "Check the data" + ", or try another --provider or --target" * (not self._provider.is_cpu)
+            raise UsageError(f"the model cannot run on {shapes}: {plain_message(error)}. {remedy}.") from error
 
     def fetch(self, names: Iterable[str], inputs: Buffers, feeds: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
         """These outputs, in new arrays."""
-        binding = self.bind(inputs, {})
-        for name in names:
-            binding.bind_output(name)
+        binding = self.bind(inputs, {}, dict.fromkeys(names))
         self.run_bound(binding, feeds)
         return list(binding.copy_outputs_to_cpu())
 
 
-def _plain_message(error: Exception) -> str:
-    """The message without its status code, scratch path and C++ source locations."""
-    noise = r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:|\S+\.(?:cc|h):\d+ (?:.*?\) (?:const )?)?"
-    return " ".join(re.sub(noise, "", str(error)).split())[:400].rstrip(".")
-
-
 def view(array: NDArray[Any]) -> ort.OrtValue:
-    """A buffer that shares the memory of `array`, which must outlive it."""
+    """A buffer that shares the memory of `array`, and keeps it alive."""
     return ort.OrtValue.ortvalue_from_numpy(array)

@@ -22,7 +22,8 @@ from typing import IO, Any
 
 import onnxruntime as ort
 
-from onnx_autodiff.backends.session import PLAIN, RunError, Runtime, Session
+from onnx_autodiff.backends.failures import RunError
+from onnx_autodiff.backends.session import PLAIN, Runtime, Session
 
 _IDLE_SECONDS = 10
 

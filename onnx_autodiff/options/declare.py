@@ -23,6 +23,7 @@ from onnx_autodiff.errors import UsageError
 PathLike = str | os.PathLike[str]
 Sizes = Sequence[str] | Mapping[str, int]
 Shapes = Sequence[str] | Mapping[str, Sequence[int]]
+Settings = Sequence[str] | Mapping[str, str | int]
 
 _Options = TypeVar("_Options")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -184,7 +185,7 @@ def _pair(value: Any) -> tuple[float, float]:
     return first, second
 
 
-_LISTS: dict[Any, str] = {Sequence[str]: "", Sequence[PathLike]: "", Sizes: "=", Shapes: ":"}
+_LISTS: dict[Any, str] = {Sequence[str]: "", Sequence[PathLike]: "", Sizes: "=", Settings: "=", Shapes: ":"}
 _CONVERSIONS: dict[Any, tuple[Callable[[Any], Any], str]] = {
     **{
         kind: (functools.partial(_strings, separator=separator), "a list of strings, as on the command line")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, TypedDict
 
-from onnx_autodiff.options.declare import COUNT, NOT_NEGATIVE, POSITIVE, WHOLE, Option, PathLike, between
+from onnx_autodiff.options.declare import COUNT, NOT_NEGATIVE, POSITIVE, WHOLE, Option, PathLike, Settings, between
 from onnx_autodiff.options.transforms import GradOptions
 
 CPU = "CPUExecutionProvider"
@@ -15,6 +15,7 @@ DataLike = PathLike | Arrays | Iterable[Arrays]
 
 class _ProviderOptions(TypedDict, total=False):
     provider: Annotated[str, Option("The onnxruntime execution provider.", "NAME", default=CPU)]
+    provider_option: Annotated[Settings, Option("An option of that provider, such as device_id=1.", "KEY=VALUE")]
 
 
 class TrainerOptions(_ProviderOptions, total=False):

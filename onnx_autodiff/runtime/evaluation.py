@@ -58,7 +58,7 @@ class Evaluator:
         )
         if layout.fixed in (None, counts[0]):
             return np.array(
-                self._session.fetch(self._results, stepper.buffers, layout.converted(batch)), float
+                self._session.fetch(self._results, stepper.state.buffers, layout.converted(batch)), float
             ), weights
         scalings = [term.scaling for term in objective.terms]
         if layout.examples.doubt or Scaling.UNKNOWN in scalings or (len(self._results) == 1 and len(set(scalings)) > 1):

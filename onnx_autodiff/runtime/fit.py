@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Unpack
 
 from onnx_autodiff import interrupts
+from onnx_autodiff.backends.providers import Provider
 from onnx_autodiff.backends.session import Runtime
 from onnx_autodiff.errors import AutodiffWarning, UsageError
 from onnx_autodiff.graph.outputs import files_at
@@ -67,7 +68,8 @@ def fit(
             epochs, seed = options["epochs"], options["seed"]
             state, validation = options["state"], options["validation"]
             output, batch_size = None if options["output"] is None else Path(options["output"]), options["batch_size"]
-            runtime = Runtime(options["provider"], threads=options["threads"] or ranks.threads)
+            provider = Provider.chosen(options["provider"], options["provider_option"])
+            runtime = Runtime(provider, threads=options["threads"] or ranks.threads)
             models = read_step(model)
             if output is not None and ranks.rank == 0:
                 check_output(output, [*files_at(data, validation, state), *protected_files(model, models)])
@@ -104,7 +106,7 @@ def fit(
         if skipped := sum(epoch.skipped for epoch in position.done):
             message = f"{skipped:,} of {position.steps:,} steps changed nothing, since their gradients were not finite."
             warnings.warn(message, AutodiffWarning, stacklevel=2)
-        return Fitted({name: array.copy() for name, array in stepper.arrays().items()}, position.done)
+        return Fitted({name: array.copy() for name, array in stepper.state.arrays().items()}, position.done)
 
 
 def _check_options(options: FitOptions, data: DataLike) -> None:
@@ -188,7 +190,7 @@ class _Run:
     def _save(self) -> None:
         if self.output is not None and self.ranks.rank == 0:
             source = self.stepper.signature.step.source
-            write_checkpoint(StateFile(self.stepper.arrays(), source, self.position.record()), self.output)
+            write_checkpoint(StateFile(self.stepper.state.arrays(), source, self.position.record()), self.output)
             self.saved_at = time.monotonic()
 
     def _report(self, epoch: Epoch, *, is_complete: bool) -> None:

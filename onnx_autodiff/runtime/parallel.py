@@ -50,13 +50,14 @@ class SplitStepper(Stepper):
         super().__init__(models, state, runtime, examples)
         if ranks.size > 1:
             self.objective.check_is_divisible()
-        signature, self._ranks, self._update = self.signature, ranks, load_consuming(models[1], runtime)
+        signature, self._ranks = self.signature, ranks
         gradients = {output: state[weight] for weight, output in signature.step.gradients.items()}
         self._gradients = Bucket({**gradients, signature.loss: self._loss})
         self._statistics = Bucket({output: state[name] for name, output in signature.step.statistics.items()})
         cut = {name: view(array) for name, array in (self._gradients.tensors | self._statistics.tensors).items()}
-        self._gradient_bindings = [self._forward.bind(side, cut) for side in self._sides]
-        self._update_bindings = [self._update.bind(self._sides[i] | cut, self._results_from(i)) for i in (0, 1)]
+        self._differentiate_part = self.state.runner(self._forward, {}, cut, {})
+        applied = {signature.applied: view(self._applied)}
+        self._update = self.state.runner(load_consuming(models[1], runtime), cut, applied, signature.following)
         self._own_seed = {}
         if signature.seed is not None:
             seed = int(state[signature.seed]) + ranks.rank * _SEED_STRIDE
@@ -74,13 +75,13 @@ class SplitStepper(Stepper):
         for flat in (*self._gradients.flats, *self._statistics.flats):
             self._ranks.add_up(flat)
         self._loss[()] = self._gradients.tensors[self.signature.loss]
-        self._update.run_bound(self._update_bindings[self._side], {self.signature.rate: self._rate})
+        self._update({self.signature.rate: self._rate})
         return whole
 
     def _differentiate(self, parts: list[tuple[float, Batch]]) -> None:
         for index, (factor, batch) in enumerate(parts):
             so_far = [flat.copy() for flat in self._gradients.flats] if index else []
-            self._forward.run_bound(self._gradient_bindings[self._side], {**batch, **self._own_seed})
+            self._differentiate_part({**batch, **self._own_seed})
             self._gradients.scale(factor)
             for flat, earlier in zip(self._gradients.flats, so_far):
                 flat += earlier

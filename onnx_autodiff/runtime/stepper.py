@@ -1,4 +1,4 @@
-"""Taking steps. The state lies in two sets of buffers, and each step reads one and writes the other."""
+"""Taking steps."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from onnx_autodiff.backends.devices import hold
 from onnx_autodiff.backends.loading import load_consuming
-from onnx_autodiff.backends.session import Buffers, Runtime, view
+from onnx_autodiff.backends.session import Runtime, view
+from onnx_autodiff.errors import UsageError
 from onnx_autodiff.graph.manifest import Examples
 from onnx_autodiff.graph.scopes import defined_in, name_of
 from onnx_autodiff.graph.tensors import Array
@@ -44,18 +46,13 @@ class Stepper(abc.ABC):
         graph.outputs.extend(v for v in list(defined_in(graph)) if v.name in scores and not v.is_graph_output())
         (loss_type,) = (value.dtype.numpy() for value in graph.outputs if value.name == signature.loss and value.dtype)
         self._loss, self._applied, self._rate = np.zeros((), loss_type), np.zeros((), bool), np.zeros((), np.float32)
-        self._sides = [{name: runtime.hold(state[name]) for name in signature.following} for _ in range(2)]
-        self._side = 0
+        self.state = hold({name: state[name] for name in signature.following}, runtime.provider)
         self._forward = load_consuming(models[0], runtime)
-
-    @property
-    def buffers(self) -> Buffers:
-        """The present state, which the step after the next overwrites."""
-        return self._sides[self._side]
-
-    def arrays(self) -> dict[str, Array]:
-        """As `buffers`, and not copied if they lie in main memory."""
-        return {name: buffer.numpy() for name, buffer in self.buffers.items()}
+        if not self._forward.uses_provider():
+            raise UsageError(
+                f"--provider: {runtime.provider.name} takes none of this model's nodes, so it would train on the CPU. "
+                "Leave the option out."
+            )
 
     def checked(
         self,
@@ -81,7 +78,7 @@ class Stepper(abc.ABC):
             rows = np.arange(layout.fixed or min(2, batch_size or count)) % count
             trial = layout.converted(arrays if layout.examples.doubt else layout.take(arrays, rows))
             feeds = {**self.objective.unlabelled(trial), self.signature.rate: self._rate}
-            return self._forward.fetch(outputs, self.buffers, feeds)
+            return self._forward.fetch(outputs, self.state.buffers, feeds)
 
         self.objective.check(arrays, subject, scores_for)
         return arrays
@@ -91,16 +88,11 @@ class Stepper(abc.ABC):
         self._rate[()] = rate
         share = self.layout.converted(share)
         counts = self._run(share, self.objective.counts(share, examples))
-        self._side = 1 - self._side
         return Outcome(float(self._loss), bool(self._applied), counts[0], self.objective.weight(counts))
 
     @abc.abstractmethod
     def _run(self, share: Batch, counts: list[int]) -> list[int]:
-        """Write the other side, `_loss` and `_applied`. Returns the counts of the whole batch."""
-
-    def _results_from(self, side: int) -> Buffers:
-        following = {output: self._sides[1 - side][name] for name, output in self.signature.following.items()}
-        return {**following, self.signature.applied: view(self._applied)}
+        """Replace the state, and write `_loss` and `_applied`. Returns the counts of the whole batch."""
 
 
 class WholeStepper(Stepper):
@@ -108,11 +100,9 @@ class WholeStepper(Stepper):
         self, models: list[ir.Model], state: Mapping[str, Array], runtime: Runtime, examples: Examples
     ) -> None:
         super().__init__(models, state, runtime, examples)
-        loss = {self.signature.loss: view(self._loss)}
-        self._bindings = [
-            self._forward.bind(self._sides[side], {**self._results_from(side), **loss}) for side in (0, 1)
-        ]
+        results = {self.signature.loss: view(self._loss), self.signature.applied: view(self._applied)}
+        self._step = self.state.runner(self._forward, {}, results, self.signature.following)
 
     def _run(self, share: Batch, counts: list[int]) -> list[int]:
-        self._forward.run_bound(self._bindings[self._side], {**share, self.signature.rate: self._rate})
+        self._step({**share, self.signature.rate: self._rate})
         return counts

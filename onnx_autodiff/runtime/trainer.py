@@ -8,6 +8,7 @@ from typing import Unpack
 
 import onnx_ir as ir
 
+from onnx_autodiff.backends.providers import Provider
 from onnx_autodiff.backends.session import Runtime
 from onnx_autodiff.errors import UsageError
 from onnx_autodiff.graph.state import StateFile
@@ -26,7 +27,7 @@ from onnx_autodiff.training.split import split_step
 
 
 class Trainer:
-    """Trains a step model in this process, and keeps its state in onnxruntime's buffers."""
+    """Trains a step model in this process, and keeps its state where the provider computes."""
 
     @documented(TrainerOptions)
     def __init__(self, model: StepLike, state: StateLike | None = None, **options: Unpack[TrainerOptions]) -> None:
@@ -40,7 +41,8 @@ class Trainer:
             AutodiffError: A file or an option is bad, or the state belongs to another model.
         """
         options, state = filled(TrainerOptions, options), declared(FitOptions)["state"].checked(state)
-        runtime, models = Runtime(options["provider"], threads=options["threads"]), read_step(model)
+        provider = Provider.chosen(options["provider"], options["provider_option"])
+        runtime, models = Runtime(provider, threads=options["threads"]), read_step(model)
         self._protected = protected_files(model, models)
         self._stepper = stepper_for(
             models,
@@ -54,7 +56,7 @@ class Trainer:
     @property
     def state(self) -> dict[str, Array]:
         """A copy of the state, by input name."""
-        return {name: array.copy() for name, array in self._stepper.arrays().items()}
+        return {name: array.copy() for name, array in self._stepper.state.arrays().items()}
 
     def step(self, batch: Arrays, learning_rate: float | None = None) -> float:
         """Train on one batch, and return its loss before the update. The rate defaults to the optimizer's."""
@@ -76,7 +78,7 @@ class Trainer:
     def save(self, path: PathLike) -> None:
         """Write the state, for `export` or for another `Trainer`. The file is replaced whole or not at all."""
         check_output(Path(path), self._protected)
-        write_checkpoint(StateFile(self._stepper.arrays(), self._stepper.signature.step.source), Path(path))
+        write_checkpoint(StateFile(self._stepper.state.arrays(), self._stepper.signature.step.source), Path(path))
 
 
 def stepper_for(

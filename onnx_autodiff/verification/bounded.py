@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from onnx_autodiff.backends.session import PLAIN, Overrun, RunError, Runtime, Session, Setting
+from onnx_autodiff.backends.failures import Overrun, RunError
+from onnx_autodiff.backends.session import PLAIN, Runtime, Session, Setting
 from onnx_autodiff.backends.worker import Job, worker_of
 from onnx_autodiff.verification.budget import Budget
 from onnx_autodiff.verification.values import Datum

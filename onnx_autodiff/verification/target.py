@@ -9,7 +9,8 @@ from types import ModuleType
 import numpy as np
 import onnx_ir as ir
 
-from onnx_autodiff.backends.session import RunError, Setting
+from onnx_autodiff.backends.failures import RunError
+from onnx_autodiff.backends.session import Setting
 from onnx_autodiff.errors import UsageError
 from onnx_autodiff.targets.target import Target
 from onnx_autodiff.verification.bounded import ModelFile

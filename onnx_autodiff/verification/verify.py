@@ -13,7 +13,9 @@ from typing import Unpack
 import numpy as np
 import onnx_ir as ir
 
-from onnx_autodiff.backends.session import RunError, Runtime
+from onnx_autodiff.backends.failures import RunError
+from onnx_autodiff.backends.providers import Provider
+from onnx_autodiff.backends.session import Runtime
 from onnx_autodiff.backends.worker import worker_of
 from onnx_autodiff.errors import AutodiffError, UsageError
 from onnx_autodiff.graph import manifest, state
@@ -77,7 +79,8 @@ def verify(
         raise UsageError(
             f"{flag(idle[0])} has no effect on a model that is already derived. Leave out one or the other."
         )
-    runtime = Runtime(settings["provider"], tuple(map(Path, settings["custom_ops"])))
+    provider = Provider.chosen(settings["provider"], settings["provider_option"]).in_full_precision()
+    runtime = Runtime(provider, tuple(map(Path, settings["custom_ops"])))
     tell: Progress = progress or (lambda message: None)
     worker_of(os.getpid()).start()
 

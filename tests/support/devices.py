@@ -16,8 +16,7 @@ import importlib.util
 import os
 from pathlib import Path
 
-import onnxruntime as ort
-
+from onnx_autodiff.backends.providers import Provider
 from tests.runtime.needs import require
 
 WEBGPU = "WebGpuExecutionProvider"
@@ -36,8 +35,4 @@ def use_software_driver():
 def webgpu():
     """The provider's name, once onnxruntime has it."""
     use_software_driver()
-    if WEBGPU not in ort.get_available_providers():
-        import onnxruntime_ep_webgpu as plugin
-
-        ort.register_execution_provider_library(plugin.__name__, plugin.get_library_path())
-    return WEBGPU
+    return Provider.chosen(WEBGPU, ()).name

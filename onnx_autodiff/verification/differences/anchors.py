@@ -16,7 +16,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnx_autodiff.backends.session import RunError, Setting
+from onnx_autodiff.backends.failures import RunError
+from onnx_autodiff.backends.session import Setting
 from onnx_autodiff.graph.edit import copy_model
 from onnx_autodiff.graph.marks import TRANSPOSED
 from onnx_autodiff.graph.scopes import name_of

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnx_autodiff.backends.session import PLAIN, TUNED, RunError, Setting
+from onnx_autodiff.backends.failures import RunError
+from onnx_autodiff.backends.session import PLAIN, TUNED, Setting
 from onnx_autodiff.errors import UsageError
 from onnx_autodiff.graph.scopes import name_of, places
 from onnx_autodiff.verification.bounded import BoundedSession, ModelFile

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnx_autodiff.backends.session import RunError
+from onnx_autodiff.backends.failures import RunError
 from onnx_autodiff.errors import UsageError
 from onnx_autodiff.graph.attributes import Attributes
 from onnx_autodiff.graph.scopes import all_nodes, final_uses, name_of, operator_name, required_inputs

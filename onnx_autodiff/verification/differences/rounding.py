@@ -14,7 +14,8 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from onnx_autodiff.backends.session import PLAIN, RunError, Runtime
+from onnx_autodiff.backends.failures import RunError
+from onnx_autodiff.backends.session import PLAIN, Runtime
 from onnx_autodiff.errors import AutodiffError
 from onnx_autodiff.graph.scopes import name_of
 from onnx_autodiff.prepare.pipeline import prepared_copy

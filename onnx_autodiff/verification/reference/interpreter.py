@@ -15,7 +15,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
-from onnx_autodiff.backends.session import RunError, Runtime
+from onnx_autodiff.backends.failures import RunError
+from onnx_autodiff.backends.session import Runtime
 from onnx_autodiff.graph.attributes import Attributes
 from onnx_autodiff.graph.randomness import draws
 from onnx_autodiff.graph.scopes import operator_name, reads

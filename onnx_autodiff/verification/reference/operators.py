@@ -10,7 +10,8 @@ from enum import StrEnum
 import numpy as np
 import onnx_ir as ir
 
-from onnx_autodiff.backends.session import RunError, Runtime
+from onnx_autodiff.backends.failures import RunError
+from onnx_autodiff.backends.session import Runtime
 from onnx_autodiff.graph.attributes import Attributes
 from onnx_autodiff.graph.scopes import operator_name
 from onnx_autodiff.verification.reference import (  # noqa: F401 (they register their kernels)

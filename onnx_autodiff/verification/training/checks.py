@@ -8,7 +8,8 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from onnx_autodiff.backends.session import PLAIN, RunError, Setting
+from onnx_autodiff.backends.failures import RunError
+from onnx_autodiff.backends.session import PLAIN, Setting
 from onnx_autodiff.errors import FileError
 from onnx_autodiff.graph import manifest
 from onnx_autodiff.graph.manifest import Role

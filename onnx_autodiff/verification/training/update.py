@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from onnx_autodiff.backends.session import PLAIN, TUNED, RunError, Setting
+from onnx_autodiff.backends.failures import RunError
+from onnx_autodiff.backends.session import PLAIN, TUNED, Setting
 from onnx_autodiff.graph import manifest, state
 from onnx_autodiff.graph.manifest import Role
 from onnx_autodiff.graph.scopes import name_of
