@@ -13,9 +13,11 @@ from onnx_autodiff.backends.failures import RunError
 from onnx_autodiff.backends.session import Runtime, Session, Setting
 from onnx_autodiff.errors import FileError, UsageError
 from onnx_autodiff.graph import manifest, state
+from onnx_autodiff.graph.edit import erase, redirect
+from onnx_autodiff.graph.marks import SPARE_COPY
 from onnx_autodiff.graph.proto import to_proto
 from onnx_autodiff.graph.save import move_tensors_out
-from onnx_autodiff.graph.scopes import operator_name
+from onnx_autodiff.graph.scopes import all_nodes, input_of, operator_name
 from onnx_autodiff.graph.tensors import map_tensors
 
 
@@ -37,6 +39,9 @@ def leave_matrices_unpacked(model: ir.Model) -> None:
 
     Quantized weights stay packed, which is smaller.
     """
+    for copy in [node for node in all_nodes(model) if SPARE_COPY in node.metadata_props]:
+        redirect(copy.outputs[0], input_of(copy))
+        erase(copy)
     for value in model.graph.initializers.values():
         tensor, is_factor = value.const_value, any(operator_name(n) in ("MatMul", "Gemm") for n in value.consumers())
         if is_factor and tensor is not None and tensor.shape.rank() == 2 and not value.is_graph_input():

@@ -8,6 +8,7 @@ import onnx_ir as ir
 ORIGIN = "onnx_autodiff.origin"  # On each node that we made: the source's node or value that it was made for
 LANDMARK = "onnx_autodiff.landmark"  # On an Identity at which the written model can be cut or read
 STOPPED = "onnx_autodiff.stopped"  # On an Identity whose output is a constant to every later derivative
+SPARE_COPY = "onnx_autodiff.spare_copy"  # On a node that copies a weight, which onnxruntime can do without
 TRANSPOSED = "onnx_autodiff.transposed"  # On a node whose output is a value of the source with its axes permuted
 
 # In a value's meta, until the model is converted

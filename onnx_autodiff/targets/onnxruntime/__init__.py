@@ -16,6 +16,7 @@ from onnx_autodiff.targets.onnxruntime.schedule import order_sinks
 from onnx_autodiff.targets.onnxruntime.shape_reads import read_sizes_early
 from onnx_autodiff.targets.onnxruntime.signed_levels import shield_signed_levels
 from onnx_autodiff.targets.onnxruntime.sparse import join_sparse_terms
+from onnx_autodiff.targets.onnxruntime.square_weights import separate_square_weights
 from onnx_autodiff.targets.onnxruntime.transposed_levels import store_levels_transposed
 from onnx_autodiff.targets.onnxruntime.transposed_weights import read_weights_in_place
 from onnx_autodiff.targets.opsets import lower_opset, lower_with_opset_forms
@@ -37,6 +38,7 @@ TARGET = Target(
         Only(shield_signed_levels, ["QuantizeLinear", "DequantizeLinear"]),
         Only(scan_where_possible, ["Loop"]),
         avoid_pitfalls,
+        separate_square_weights,
         read_sizes_early,
         erase_dead_code,
         order_sinks,
