@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import onnxruntime as ort
 from numpy.typing import NDArray
@@ -17,6 +18,8 @@ from onnx_autodiff.errors import UsageError
 
 Buffers = Mapping[str, ort.OrtValue]
 Places = Mapping[str, ort.OrtDevice | None]  # None is main memory.
+
+_Loaded = TypeVar("_Loaded")
 
 _MAIN_MEMORY = ort.OrtDevice.make("cpu", 0)
 _FATAL_ONLY = 4  # Errors come back as exceptions, so logging them would say everything twice.
@@ -71,8 +74,12 @@ class Runtime:
                 raise UsageError(f"--custom-ops: cannot load {library}: {plain_message(error)}.") from error
         return options
 
-    def on_cpu(self) -> Runtime:
-        return replace(self, provider=Provider())
+    def preferring_cpu(self, load: Callable[[Runtime], _Loaded]) -> _Loaded:
+        """On the provider only if the CPU lacks a kernel."""
+        if not self.provider.is_cpu:
+            with contextlib.suppress(RunError):
+                return load(replace(self, provider=Provider()))
+        return load(self)
 
 
 class Session:
@@ -99,11 +106,15 @@ class Session:
         own = ort.OrtDeviceMemoryType.DEFAULT
         return {name: memory for name, memory in memories if memory.name != "Cpu" and memory.device_mem_type == own}
 
-    def uses_provider(self) -> bool:
+    def require_provider(self) -> None:
         """onnxruntime gives the CPU each node that the provider lacks, and that may be all."""
+        name = self._provider.name
         if self._provider.is_cpu or self.outputs_on_device():  # onnxruntime 1.24 does not list a plugin's nodes.
-            return True
-        return any(part.ep_name == self._provider.name for part in self._session.get_provider_graph_assignment_info())
+            return
+        if all(part.ep_name != name for part in self._session.get_provider_graph_assignment_info()):
+            raise UsageError(
+                f"--provider: {name} takes none of this model's nodes, so all would run on the CPU. Leave it out."
+            )
 
     def run(self, feeds: Mapping[str, Any], options: ort.RunOptions | None = None) -> dict[str, Any]:
         try:

@@ -1,4 +1,4 @@
-"""A helper process in which models run with a limit on their memory.
+"""A helper process in which models run with a limit on their memory, or on another runtime.
 
 onnxruntime takes such a limit only through the allocator that a whole process shares, and never gives back the one
 that was there before. The helper starts when it is first needed, and ends once it has been idle for a while.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import importlib
 import os
 import pickle
 import signal
@@ -18,6 +19,7 @@ import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import IO, Any
 
 import onnxruntime as ort
@@ -30,13 +32,17 @@ _IDLE_SECONDS = 10
 
 @dataclass(frozen=True)
 class Job:
-    """Without `feeds`, the model is only loaded. Jobs with one `session` number may share a session."""
+    """Without `feeds`, the model is only loaded. Jobs with one `session` number may share a session.
+
+    `backend` names a module here whose `Session` runs it in place of onnxruntime, and then only the time is limited.
+    """
 
     session: int
     model: Path
     memory: int
     seconds: float
     feeds: Mapping[str, Any] | None
+    backend: str | None = None
 
 
 class Worker:
@@ -59,7 +65,7 @@ class Worker:
                 reply = self._ask(job)
             except (EOFError, BrokenPipeError, pickle.UnpicklingError) as error:
                 self._end()
-                raise RunError("onnxruntime crashed") from error
+                raise RunError(f"{job.backend or 'onnxruntime'} crashed") from error
             except BaseException:
                 self._end()
                 raise
@@ -109,6 +115,10 @@ def worker_of(process_id: int) -> Worker:
     return worker
 
 
+def backend_named(name: str) -> ModuleType:
+    return importlib.import_module(f"{__package__}.{name}")
+
+
 def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
     replies = os.fdopen(os.dup(1), "wb")
@@ -123,7 +133,9 @@ def _reply(job: Job, sessions: dict[int, Session]) -> dict[str, Any] | RunError:
     try:
         if job.session not in sessions:
             sessions.clear()
-            sessions[job.session] = _limited_session(job)
+            sessions[job.session] = (
+                backend_named(job.backend).Session(job.model) if job.backend else _limited_session(job)
+            )
         return {} if job.feeds is None else sessions[job.session].run_within(job.seconds, job.feeds)
     except RunError as error:
         return error

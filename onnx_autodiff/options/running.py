@@ -74,6 +74,7 @@ class CheckOptions(_ProviderOptions, total=False):
         str | None,
         Option("Also run the model through PopART, which needs the Poplar SDK.", choices=("ipu-model", "ipu")),
     ]
+    sdk_python: Annotated[PathLike | None, Option("The Python that has that SDK. Default: python3.8.", "PATH")]
     custom_ops: Annotated[Sequence[PathLike], Option("Load this library of onnxruntime kernels.", "LIBRARY")]
     strict: Annotated[bool, Option("Be inconclusive even about a branch that your data or sizes ruled out.")]
     junit: Annotated[PathLike | None, Option("Write a JUnit XML report.", "PATH")]

@@ -12,7 +12,6 @@ import onnx_ir as ir
 from onnx_autodiff.backends.devices import hold
 from onnx_autodiff.backends.loading import load_consuming
 from onnx_autodiff.backends.session import Runtime, view
-from onnx_autodiff.errors import UsageError
 from onnx_autodiff.graph.manifest import Examples
 from onnx_autodiff.graph.scopes import defined_in, name_of
 from onnx_autodiff.graph.tensors import Array
@@ -48,11 +47,7 @@ class Stepper(abc.ABC):
         self._loss, self._applied, self._rate = np.zeros((), loss_type), np.zeros((), bool), np.zeros((), np.float32)
         self.state = hold({name: state[name] for name in signature.following}, runtime.provider)
         self._forward = load_consuming(models[0], runtime)
-        if not self._forward.uses_provider():
-            raise UsageError(
-                f"--provider: {runtime.provider.name} takes none of this model's nodes, so it would train on the CPU. "
-                "Leave the option out."
-            )
+        self._forward.require_provider()
 
     def checked(
         self,

@@ -38,7 +38,9 @@ class Target:
         violations: What a finished model holds beyond the runtime's limits.
         status: What becomes of an operator, and a note, where that is more than its derivative.
         fed: A source's inputs, as the written model takes them.
-        backend: The module in backends/ that `verify --device` runs the result with.
+        backend: The module in backends/ that `verify` runs the result with, in place of onnxruntime.
+        provider: The provider of onnxruntime that it is for, which `verify` then recommends.
+        is_for_ipus: Whether `verify --device` can run the result.
         caveat: What a user must know of how far the target is proved.
         recomputes_cheap_values: Whether the backward pass does so by default.
         keeps_marks: Whether the written nodes keep their metadata.
@@ -55,6 +57,8 @@ class Target:
     status: Callable[[str], tuple[str, str]] | None = None
     fed: Callable[[Mapping[str, Any]], dict[str, Any]] = dict
     backend: str | None = None
+    provider: str | None = None
+    is_for_ipus: bool = False
     caveat: str | None = None
     recomputes_cheap_values: bool = False
     keeps_marks: bool = True

@@ -14,7 +14,7 @@ from onnx_autodiff.backends.worker import Job, worker_of
 from onnx_autodiff.verification.budget import Budget
 from onnx_autodiff.verification.values import Datum
 
-_numbers = itertools.count()
+session_numbers = itertools.count()
 
 
 class BoundedSession:
@@ -24,7 +24,10 @@ class BoundedSession:
     """
 
     def __init__(self, model: Path, runtime: Runtime, budget: Budget) -> None:
-        self._budget, self._job = budget, Job(next(_numbers), model.absolute(), budget.bytes, budget.seconds, None)
+        self._budget, self._job = (
+            budget,
+            Job(next(session_numbers), model.absolute(), budget.bytes, budget.seconds, None),
+        )
         self._here = None if runtime == Runtime() else Session(model, runtime)
         if self._here is None:
             worker_of(os.getpid()).run(self._job)
@@ -42,6 +45,11 @@ class BoundedSession:
 class ModelFile:
     path: Path
     runtime: Runtime
+
+    @property
+    def runner(self) -> str:
+        """What runs it, for a report."""
+        return "onnxruntime" if self.runtime.provider.is_cpu else self.runtime.provider.name
 
     def run(self, feeds: dict[str, Datum], setting: Setting, budget: Budget | None = None) -> dict[str, Datum]:
         """In a fresh session, so that random nodes start from their seeds."""

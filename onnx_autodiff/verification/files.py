@@ -39,13 +39,15 @@ class Bench:
     runtime: Runtime
     seed: int
     target: Target
+    backend: str | None
     tell: Callable[[str], None]
 
     def source_file(self, model: ir.Model, name: str, original: ModelLike | None = None) -> ModelFile:
         return ModelFile(_stage(model, self.scratch / name, self.seed, original), self.runtime)
 
     def derived_file(self, model: ir.Model, name: str, original: ModelLike | None = None) -> DerivedFile:
-        return DerivedFile(_stage(model, self.scratch / name, self.seed, original), self.runtime, self.target)
+        backend = None if is_random(model) else self.backend  # The reference draws as onnxruntime does.
+        return DerivedFile(_stage(model, self.scratch / name, self.seed, original), self.runtime, self.target, backend)
 
 
 def _stage(model: ir.Model, path: Path, seed: int, original: ModelLike | None = None) -> Path:

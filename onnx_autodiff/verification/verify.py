@@ -13,6 +13,7 @@ from typing import Unpack
 import numpy as np
 import onnx_ir as ir
 
+from onnx_autodiff.backends.devices import start
 from onnx_autodiff.backends.failures import RunError
 from onnx_autodiff.backends.providers import Provider
 from onnx_autodiff.backends.session import Runtime
@@ -42,7 +43,7 @@ from onnx_autodiff.verification.files import Bench, check_state, check_validity
 from onnx_autodiff.verification.junit import write_junit
 from onnx_autodiff.verification.reference.foreign import expand_foreign
 from onnx_autodiff.verification.report import Check, Report, Status
-from onnx_autodiff.verification.target import backend_of, target_checks
+from onnx_autodiff.verification.target import backend_for, check_provider_is_used, ipu_for, target_checks
 from onnx_autodiff.verification.training.checks import Training, check_record, check_update
 from onnx_autodiff.verification.training.forward import is_for_training
 from onnx_autodiff.verification.training.update import UPDATE_RTOL
@@ -58,7 +59,7 @@ def verify(
     progress: Callable[[str], None] | None = None,
     **options: Unpack[VerifyOptions],
 ) -> Report:
-    """Check each gradient of `derived`, run on onnxruntime, against float64 differences of `model`.
+    """Check each gradient of `derived`, run on onnxruntime or OpenVINO, against float64 differences of `model`.
 
     A wrong gradient raises nothing until `Report.raise_for_failure` is called.
 
@@ -80,6 +81,8 @@ def verify(
             f"{flag(idle[0])} has no effect on a model that is already derived. Leave out one or the other."
         )
     provider = Provider.chosen(settings["provider"], settings["provider_option"]).in_full_precision()
+    if not provider.is_cpu:
+        start(provider)
     runtime = Runtime(provider, tuple(map(Path, settings["custom_ops"])))
     tell: Progress = progress or (lambda message: None)
     worker_of(os.getpid()).start()
@@ -88,20 +91,21 @@ def verify(
     source = working_copy(model)
     candidate = commands.derived("grad", source, deriving) if derived is None else working_copy(derived)
     target = _target_of(candidate, settings["target"])
-    if settings["device"] is not None:
-        backend_of(target)
+    backend = backend_for(target, options.get("provider"))
+    ipu = ipu_for(target, settings["device"], settings["sdk_python"])
     if (junit := settings["junit"]) is not None:
         losses = (manifest.split_term(term)[1] for t in manifest.read(candidate) for term in t.options.get("loss", ()))
         given = files_at(settings["data"], *settings["custom_ops"], *settings["rules"], *losses)
         check_destination(Path(junit), [*source_files(source), *source_files(candidate), *given])
 
     with tempfile.TemporaryDirectory(prefix="onnx-autodiff-") as scratch, blaming_damage(source):
-        bench = Bench(Path(scratch), runtime, settings["seed"], target, tell)
+        bench = Bench(Path(scratch), runtime, settings["seed"], target, backend, tell)
         tell("checking the file")
         files = bench.source_file(source, "source.onnx", model), bench.derived_file(candidate, "derived.onnx", derived)
         validity = check_validity(files[0].path, files[1].path)
+        check_provider_is_used(files[1])
         report = _examine(source, candidate, files, bench, settings)
-        limits = target_checks(candidate, files[1], settings["device"], report.rtol)
+        limits = list(target_checks(candidate, files[1], backend, ipu, report.rtol))
 
     report = replace(report, checks=(validity, *report.checks, *limits))
     if junit is not None:

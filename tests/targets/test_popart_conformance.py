@@ -42,7 +42,13 @@ def image(nodes, y):
 REVERSAL = f"{longs('s', -1)} {longs('e', -9)} {longs('a', 0)} {longs('t', -1)}"
 TABLE = "c = Constant<value = float[2, 3] {1, 2, 3, 4, 5, 6}>()"
 
+RESHAPING = "a () => (float[2, 3] p) { p = Reshape(h, s) }"
+NESTED_IF = f"k = If(c) <then_branch = {RESHAPING}, else_branch = b () => (float[2, 3] q) {{ q = Neg(h) }}>"
+
 CONFORMING = [
+    loop(NESTED_IF.replace("p = ", f"{longs('s', 2, 3)} p = ")),
+    loop("k = Reshape(h, s)").replace("n = ", f"{longs('s', 2, 3)} n = ", 1),
+    branches(RESHAPING.replace("(h", "(x")).replace("y = If", f"{longs('s', 2, 3)} y = If"),
     PLAIN,
     graph(f"{REVERSAL} y = Slice(x, s, e, a, t)"),
     graph(f"{longs('a', 1, 2)} {longs('b', 1, 1)} s = Add(a, b) y = Reshape(x, s)"),
@@ -98,6 +104,8 @@ FAULTY = [
     (Rule.NAME, "Gradient___", "g (float Gradient___x) => (float y) { y = Neg(Gradient___x) }"),
     (Rule.NAME, "lossScaling_", "g (float x) => (float my_lossScaling_) { my_lossScaling_ = Neg(x) }"),
     (Rule.STORAGE, "int32_data", graph("m = Constant<value = bool[3] {1, 0, 1}>()  y = Where(m, x, x)")),
+    (Rule.STORAGE, "past their end", graph("m = Constant<value = bool[3] {1, 0, 1}>()  y = Where(m, x, x)")),
+    (Rule.CONSTANT, "1 is not known at import", loop(f"{longs('s', 2, 3)} {NESTED_IF}")),
     (Rule.MISREAD, "never drops", graph("y = Dropout(x)")),
     (Rule.MISREAD, "do not wrap", graph("k = Constant<value = int32[2] {0, -1}>()  y = Gather(x, k)")),
     (Rule.MISREAD, "slices a constant", graph(f"{REVERSAL} {TABLE} r = Slice(c, s, e, a, t)  y = Add(x, r)")),

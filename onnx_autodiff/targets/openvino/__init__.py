@@ -6,4 +6,4 @@ from dataclasses import replace
 
 from onnx_autodiff.targets import onnxruntime
 
-TARGET = replace(onnxruntime.TARGET, title="OpenVINO")
+TARGET = replace(onnxruntime.TARGET, title="OpenVINO", backend="openvino")

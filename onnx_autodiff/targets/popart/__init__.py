@@ -36,7 +36,9 @@ TARGET = Target(
         downgrade,
         narrow_integers,
         refuse_what_is_left,
+        tidy.copy_constants_into_branches,
         tidy.merge_constants,
+        tidy.hoist_masks,
         erase_dead_code,
         tidy.name_and_declare,
         relabel,
@@ -44,7 +46,7 @@ TARGET = Target(
     violations=lambda model: [Blocker(v.node, v.operator, v.place, v.reason, REMEDY) for v in violations(model)],
     status=status,
     fed=narrow_feeds,
-    backend="popart",
+    is_for_ipus=True,
     caveat=(
         "proved by conformance to the importer's limits and by equal numbers on onnxruntime, not on PopART or an IPU"
     ),

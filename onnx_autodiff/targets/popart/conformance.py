@@ -10,14 +10,14 @@ from enum import StrEnum
 import onnx
 import onnx_ir as ir
 
-from onnx_autodiff.graph.edit import copy_model
+from onnx_autodiff.graph.edit import copy_model, reroute
 from onnx_autodiff.graph.marks import origin_of
 from onnx_autodiff.graph.proto import from_proto, to_proto
-from onnx_autodiff.graph.scopes import defined_in, name_of, nested, operator_name, places, subgraphs
+from onnx_autodiff.graph.scopes import captures, defined_in, name_of, nested, operator_name, places, subgraphs, walk
 from onnx_autodiff.graph.tensors import Array, all_tensors, map_tensors, read
 from onnx_autodiff.shapes.facts import FLOATS
 from onnx_autodiff.targets.popart.limits import DEVICE_TYPES, IR_VERSION, OPERATORS, OPSET, RESERVED, Limits, spelled
-from onnx_autodiff.targets.popart.static import is_known_at_import, stored
+from onnx_autodiff.targets.popart.static import is_known_at_import, is_overread, nested_branches, stored
 
 _LARGEST_SETTING = 1024  # A larger float tensor is a weight, whose numbers no rule needs.
 _PACKED_IN_INT32 = DEVICE_TYPES - {ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.UINT32}
@@ -64,7 +64,7 @@ def violations(model: ir.Model) -> list[Violation]:
         complaint = " ".join(str(error).split())[:300]
         return [*found, Violation(Rule.STRUCTURE, f"it is not valid at opset {OPSET}: {complaint}")]
     found += [Violation(*finding) for finding in _of_main_graph(model.graph)]
-    defined: set[ir.Value] = set()
+    defined = _pass_constants_in(model)
     for graph, place in places(model).items():
         defined.update(graph.inputs, graph.initializers.values())
         for node in graph:
@@ -84,6 +84,17 @@ def _with_inferred_shapes(model: ir.Model) -> ir.Model:
     model = copy_model(model)
     map_tensors(model, without_data)
     return from_proto(onnx.shape_inference.infer_shapes(to_proto(model), check_type=True, strict_mode=True))
+
+
+def _pass_constants_in(model: ir.Model) -> set[ir.Value]:
+    """Replace what a nested branch captures by values that arrive at run time, as PopART does, and return those."""
+    passed = set()
+    for branch in nested_branches(model):
+        inside = set(walk(branch))
+        for value in filter(is_known_at_import, captures(branch)):
+            passed.add(unknown := ir.Value(name=value.name, type=value.type, shape=value.shape))
+            reroute([use for use in value.uses() if use.node in inside], unknown)
+    return passed
 
 
 def _of_file(model: ir.Model) -> Findings:
@@ -136,6 +147,8 @@ def _of_node(node: ir.Node, defined: set[ir.Value], *, in_body: bool) -> Finding
         yield Rule.SUBGRAPH, "it works only in the main graph"
     if any(value is not None and value not in defined for value in node.inputs):
         yield Rule.STRUCTURE, "it comes before a node that it reads"
+    if is_overread(node):
+        yield Rule.STORAGE, "PopART reads its bools as int32, and so past their end"
     yield from _of_attributes(node, limits)
     yield from _of_inputs(node, limits, in_body=in_body)
     yield from _of_outputs(node, limits)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import onnx_ir as ir
@@ -9,7 +10,7 @@ import onnx_ir as ir
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Tensor
 from onnx_autodiff.errors import Unsupported
-from onnx_autodiff.graph.scopes import behind
+from onnx_autodiff.graph.scopes import behind, nested, subgraphs
 from onnx_autodiff.graph.tensors import Array, read, stored_tensor
 from onnx_autodiff.shapes.facts import Kind, facts_of
 from onnx_autodiff.targets.popart.limits import OPERATORS
@@ -49,6 +50,18 @@ def setting(x: Tensor, what: str) -> list[Any]:
     if (array := known(x)) is None:
         raise Unsupported(f"it gets its {what} only at run time")
     return list(array.ravel().tolist())
+
+
+def nested_branches(model: ir.Model) -> Iterator[ir.Graph]:
+    """Those of each If inside a body, outermost first. They get outer constants only at run time."""
+    bodies = (graph for graph in nested(model.graph) if graph is not model.graph)
+    return (branch for body in bodies for node in body if node.op_type == "If" for branch in subgraphs(node))
+
+
+def is_overread(node: ir.Node) -> bool:
+    """Whether the importer reads past this node's data. A single element lies in a buffer with room to spare."""
+    tensor = stored_tensor(node.outputs[0]) if node.op_type == "Constant" else None
+    return tensor is not None and tensor.dtype == ir.DataType.BOOL and tensor.size > 1
 
 
 def is_known_at_import(value: ir.Value) -> bool:

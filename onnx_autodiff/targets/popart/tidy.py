@@ -10,16 +10,16 @@ import onnx_ir as ir
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.rewrite import rewrite
 from onnx_autodiff.emit.tensor import Tensor, constant, op
-from onnx_autodiff.graph.edit import copy_value, erase, hold_in_constant, redirect
+from onnx_autodiff.graph.edit import copy_value, erase, hold_in_constant, redirect, reroute
 from onnx_autodiff.graph.marks import is_ours
 from onnx_autodiff.graph.names import Namespace
-from onnx_autodiff.graph.scopes import all_graphs, all_nodes, defined_in, name_of
+from onnx_autodiff.graph.scopes import all_graphs, all_nodes, captures, defined_in, name_of, walk
 from onnx_autodiff.graph.tensors import map_tensors, read, shallow_copy, stored_tensor, tensor_of
 from onnx_autodiff.passes.declare import declare
 from onnx_autodiff.passes.names import make_names_unique
 from onnx_autodiff.shapes.facts import facts_of
-from onnx_autodiff.targets.popart.limits import RESERVED
-from onnx_autodiff.targets.popart.static import is_static
+from onnx_autodiff.targets.popart.limits import DEVICE_TYPES, RESERVED
+from onnx_autodiff.targets.popart.static import is_overread, is_static, nested_branches, stored
 
 _SMALL = 1024
 
@@ -60,6 +60,28 @@ def compact_constants(model: ir.Model) -> None:
         return None if core is whole or core.shape == whole.shape else op.Expand(constant(core), list(whole.shape))
 
     rewrite(model, _our_constants(model), "popart", expanded)
+
+
+def copy_constants_into_branches(model: ir.Model) -> None:
+    """A large one stays outside, since it is no setting."""
+    for branch in nested_branches(model):
+        inside = set(walk(branch))
+        for value in captures(branch):
+            if (tensor := stored(value)) is not None and (tensor.size <= _SMALL or tensor.dtype not in DEVICE_TYPES):
+                hold_in_constant(copy := copy_value(value), shallow_copy(tensor), branch)
+                reroute([use for use in value.uses() if use.node in inside], copy)
+
+
+def hoist_masks(model: ir.Model) -> None:
+    """PopART reads four bytes for each element of a Constant of bools, but one for each of an initializer."""
+    names = Namespace(model.graph.initializers)
+    for node in list(all_nodes(model)):
+        if is_overread(node):
+            mask = copy_value(node.outputs[0])
+            mask.name, mask.const_value = names.claim(name_of(mask)), node.attributes["value"].as_tensor()
+            model.graph.register_initializer(mask)
+            redirect(node.outputs[0], mask)
+            erase(node)
 
 
 def merge_constants(model: ir.Model) -> None:

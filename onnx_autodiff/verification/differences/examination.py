@@ -34,7 +34,6 @@ Progress = Callable[[str], None]
 TrialMaker = Callable[[Contract, Interpreter, Feeds, np.random.Generator], Trial]
 
 SOURCE_RUNS = "source runs"
-RUNS = "runs on onnxruntime"
 OUTPUTS = "outputs unchanged"
 REFERENCE = "reference matches the source"
 
@@ -82,8 +81,8 @@ class Examination:
 
     def run(self, given: Feeds, last: Maker | None, *, smallest_batch: int, may_broadcast: bool) -> None:
         budget = self._interpreter.budget = Budget.of(self.contract.source, given.values())
-        try:
-            session = BoundedSession(self._source.path, self._source.runtime, budget)
+        try:  # A device may go on without a word where an input is out of range.
+            session = self._source.runtime.preferring_cpu(lambda on: BoundedSession(self._source.path, on, budget))
         except RunError as error:
             lacks_kernel = "not a registered" in str(error) or "find an implementation" in str(error)
             remedy = ". Give --custom-ops, or a --provider that has the kernel" * lacks_kernel
@@ -168,13 +167,13 @@ class Examination:
         trial = self._make_trial(contract, self._interpreter, feeds, self._rng)
         self._branches.entered |= trial.record.graphs_run
         self._progress(f"{label}: running the derived model")
-        budget = self._interpreter.budget.for_derived()
+        runs, budget = f"runs on {self._derived.runner}", self._interpreter.budget.for_derived()
         try:
             derived = {setting: self._derived.run(trial.feeds_for(contract), setting, budget) for setting in source}
         except RunError as error:
-            self._note(RUNS, Status.FAIL, [str(error)])
+            self._note(runs, Status.FAIL, [str(error)])
             return
-        self._note(RUNS, Status.FAIL, [])
+        self._note(runs, Status.FAIL, [])
         self.latest = trial, derived[PLAIN]
         rtol = max(self._defaults.rtol, self.tolerance.rtol)
         self._note(OUTPUTS, Status.FAIL, trial.output_faults(contract, source, derived, rtol))

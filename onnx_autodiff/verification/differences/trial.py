@@ -73,7 +73,7 @@ class Trial:
                 if name not in outputs:
                     yield f"the source's output '{name}' is missing"
                 elif (gap := distance(outputs[name], wanted)) > allowed:
-                    yield f"'{name}' differs from the source's{_by(gap)} ({setting})"
+                    yield f"'{name}' differs from the source's{_by(gap)}" + f", only with {setting}" * setting.optimize
 
     def claims(self, ports: dict[ir.Value, str], derived: Outputs) -> tuple[list[Claim], dict[ir.Value, Check]]:
         """The claimed gradients, and the verdicts on those that do not even have the right form."""

@@ -32,7 +32,9 @@ class NodeSession:
         graph = helper.make_graph([node], "node", declared, [onnx.ValueInfoProto(name=y) for y in node.output if y])
         imports = [helper.make_opsetid(domain, opsets[domain]) for domain in sorted({"", node.domain} & set(opsets))]
         model = helper.make_model(graph, opset_imports=imports, ir_version=_IR_VERSION).SerializeToString()
-        self._session = Session(model, runtime) if is_random else _shared_session(model, runtime)
+        # The provider's kernels are under test, but only it draws as it does in the models.
+        shared = functools.partial(_shared_session, model)
+        self._session = Session(model, runtime) if is_random else runtime.preferring_cpu(shared)
 
     def __call__(self, inputs: Sequence[Datum]) -> list[Datum]:
         results = self._session.run({f"x{index}": x for index, x in enumerate(inputs) if x is not None})
