@@ -4,6 +4,15 @@ from __future__ import annotations
 
 import re
 
+# Status codes, scratch paths and places in the C++ sources of onnxruntime and OpenVINO
+_NOISE = (
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : ",
+    r"Load model from .*? failed:",
+    r"\S+\.(?:cc|h):\d+ (?:.*?\) (?:const )?)?",
+    r"\[with .*?\] ",
+    r"(?:Exception from|Check '.*?' failed at) \S+:\d+:",
+)
+
 
 class RunError(Exception):
     """A model cannot be loaded, or cannot be run on these inputs."""
@@ -18,6 +27,4 @@ class Overrun(RunError):
 
 
 def plain_message(error: Exception) -> str:
-    """onnxruntime's message without its status code, scratch path and C++ source locations."""
-    noise = r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:|\S+\.(?:cc|h):\d+ (?:.*?\) (?:const )?)?"
-    return " ".join(re.sub(noise, "", str(error)).split())[:400].rstrip(".")
+    return " ".join(re.sub("|".join(_NOISE), "", str(error)).split())[:400].rstrip(".")

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-import re
 import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from onnx_autodiff.backends.failures import Overrun, RunError
+from onnx_autodiff.backends.failures import Overrun, RunError, plain_message
 from onnx_autodiff.errors import UsageError
 
 _FLOAT32 = {"INFERENCE_PRECISION_HINT": "f32"}  # Left to itself, it takes bfloat16 on processors that have it.
@@ -34,7 +33,7 @@ class Session:
         try:
             self._model = importlib.import_module("openvino").Core().compile_model(model, "CPU", _FLOAT32)
         except Exception as error:
-            raise RunError(_plain_message(error)) from error
+            raise RunError(plain_message(error)) from error
 
     def run_within(self, seconds: float, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """OpenVINO drops the inputs that nothing reads, and makes a constant of each that has a default."""
@@ -48,10 +47,5 @@ class Session:
                 return {name: array for port, array in request.results.items() for name in port.names}
             request.cancel()
         except Exception as error:
-            raise RunError(_plain_message(error)) from error
+            raise RunError(plain_message(error)) from error
         raise Overrun(in_time=True)
-
-
-def _plain_message(error: Exception) -> str:
-    noise = r"Exception from \S+:\d+:|Check '.*?' failed at \S+:\d+:"
-    return " ".join(re.sub(noise, "", str(error)).split())[:400].rstrip(".")

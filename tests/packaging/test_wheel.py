@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 import sys
 import sysconfig
 import venv
@@ -11,26 +10,15 @@ from pathlib import Path
 
 import pytest
 
+from tests.packaging.checkout import HOMES, call, copy_checkout
 from tests.support.models import EXAMPLES, ROOT
 
 pytestmark = pytest.mark.network
 
-HOMES = {"onnx_autodiff": "onnx_autodiff", "cli": "onnx_autodiff/cli"}
-
-
-def call(*arguments, **options):
-    done = subprocess.run(arguments, capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
-    copy = tmp_path_factory.mktemp("wheel")
-    for folder in HOMES:
-        shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    for file in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / file, copy)
+    copy = copy_checkout(tmp_path_factory.mktemp("wheel"))
     call(sys.executable, "-m", "build", "--wheel", copy)
     (built,) = (copy / "dist").iterdir()
     return built
