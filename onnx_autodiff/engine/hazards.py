@@ -160,7 +160,9 @@ class Hazards:
         return unsafe | self._reach(suspects, lambda edge: edge.target in hidden, forwards=True)
 
     def _tested(self, nodes: list[ir.Node]) -> list[ir.Value]:
-        return [x for node in standard(nodes, "IsNaN", "IsInf") for x in node.inputs if x in self._hidden and x]
+        with_itself = [node for node in standard(nodes, "Equal") if node.inputs[0] is node.inputs[1]]
+        tests = (*standard(nodes, "IsNaN", "IsInf"), *with_itself)
+        return [x for node in tests for x in node.inputs[:1] if x in self._hidden and x]
 
     def _is_upset(self, edge: Edge) -> bool:
         """Whether the node's slope is not finite where its input is not."""

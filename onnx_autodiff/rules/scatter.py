@@ -34,7 +34,7 @@ def scatter_elements(n: Call, g: Tensor) -> Grads:
         return _reduced(n, g, data, indices, updates, axis)
     survives = _is_last(shape_of(data), indices, axis)
     d_data = op.ScatterElements(g, indices, zeros_like(updates), axis=axis)
-    return d_data, n.gate(op.GatherElements(g, indices, axis=axis), survives)
+    return d_data, n.gate(_written(g, indices, axis), survives)
 
 
 @gradient_rule("ScatterND", wrt=[0, 2])
@@ -71,16 +71,25 @@ def max_unpool(n: Call, g: Tensor) -> Tensor:
     return reshape_like(n.gate(op.Gather(flat(g), indices), _is_last(count(n.output), indices, 0)), x)
 
 
+def _written(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """The elements that these indices write. OpenVINO reads garbage unless the other axes have equal sizes."""
+    others = [(t.shape[: axis % len(t.shape)], t.shape[axis:][1:]) if t.shape else None for t in (x, indices)]
+    if others[0] is None or others[0] != others[1]:
+        axes = arange(rank_of(x))
+        x = op.Slice(x, axes * 0, op.Where(axes == vector(axis) % rank_of(x), shape_of(x), shape_of(indices)), axes)
+    return op.GatherElements(x, indices, axis=axis)
+
+
 def _is_last(sizes: Tensor, indices: Tensor, axis: int) -> Tensor:
     """Whether each update is the last one to write its element."""
     order = positions(shape_of(indices))
     writers = op.ScatterElements(full(sizes, 0, ir.DataType.INT64), indices, order, axis=axis)
-    return op.Equal(op.GatherElements(writers, indices, axis=axis), order)
+    return op.Equal(_written(writers, indices, axis), order)
 
 
 def _reduced(n: Call, g: Tensor, data: Tensor, indices: Tensor, updates: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     def read(t: Tensor) -> Tensor:
-        return op.GatherElements(t, indices, axis=axis)
+        return _written(t, indices, axis)
 
     def combine(t: Tensor, others: Tensor, reduction: str = "add") -> Tensor:
         return op.ScatterElements(widened(t), indices, widened(others), axis=axis, reduction=reduction).cast(g.dtype)

@@ -130,7 +130,7 @@ def test_an_input_whose_name_holds_a_colon():
         ({"stop_gradient": "y"}, "both differentiated and stopped"),
         ({"weights": "outside"}, "one of embedded, inputs"),
         ({"stitch": "never"}, "recompute-minimal"),
-        ({"target": "abacus"}, "one of onnxruntime, popart"),
+        ({"target": "abacus"}, "one of onnxruntime, webgpu, openvino, popart"),
         ({"wrt": [3]}, "list of strings"),
         ({"by": "x"}, "no option 'by'"),
     ],

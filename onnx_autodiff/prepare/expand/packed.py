@@ -95,6 +95,6 @@ def _zero_points(n: Call, rows: int, blocks: int, bits: int) -> Tensor:
 
 
 def _unpack(packed: Tensor, bits: int) -> list[Tensor]:
-    """The lowest bits come first. A shift clears the higher ones, since BitwiseAnd needs opset 18."""
-    raised = (op.BitShift(packed, by, direction="LEFT") if by else packed for by in range(8 - bits, -1, -bits))
-    return [op.BitShift(plane, 8 - bits, direction="RIGHT") if bits < 8 else plane for plane in raised]
+    """The lowest bits come first."""
+    shifted = (op.BitShift(packed, shift, direction="RIGHT") if shift else packed for shift in range(0, 8, bits))
+    return [op.BitwiseAnd(plane, 2**bits - 1) for plane in shifted]

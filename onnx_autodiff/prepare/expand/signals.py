@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_autodiff.emit.arrays import arange, count, dim, reshape
+from onnx_autodiff.emit.arrays import arange, count, dim, reshape, shape_of
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Tensor, op
 from onnx_autodiff.errors import Unsupported
@@ -24,5 +24,8 @@ def short_time_fourier_transform(n: Call) -> Tensor:
     starts = arange((dim(signal, 1) - length) // step + 1) * step
     samples = reshape(signal, dim(signal, 0), dim(signal, 1), count(signal, 2))  # PyTorch leaves the last axis off.
     frames = op.Gather(samples, op.Unsqueeze(starts, [1]) + arange(length), axis=1)
-    spectra = op.DFT(frames if window is None else frames * reshape(window, length, 1), None, 2)
+    windowed = frames if window is None else frames * reshape(window, length, 1)
+    # Along axis 1, which is the one that OpenVINO takes whatever it is told.
+    rows = op.DFT(reshape(windowed, count(frames, 0, 2), shape_of(frames, 2)), None, 1)
+    spectra = reshape(rows, shape_of(frames, 0, 3), 2)
     return op.Slice(spectra, [0], length // 2 + 1, [2]) if n.int("onesided") else spectra

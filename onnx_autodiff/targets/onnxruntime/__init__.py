@@ -29,7 +29,10 @@ TARGET = Target(
         Only(lower_convolutions, ["ConvWeightGrad"]),
         Only(flatten_columns, ["If"]),
     ],
-    forms={WAIT: [lambda n: after(*n.inputs)]},
+    forms={
+        WAIT: [lambda n: after(*n.inputs)],
+        "IsNaN": [lambda n: n.inputs[0] != n.inputs[0]],  # OpenVINO's overwrites its input.
+    },
     lower=lower_with_opset_forms,
     after=[
         make_portable,
