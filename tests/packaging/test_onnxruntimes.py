@@ -29,9 +29,10 @@ def test_our_tests_pass_on_the_oldest_onnxruntime_and_numpy(release, tests, tmp_
     pins = f"onnxruntime=={release}", "numpy==2.0.*" if sys.version_info < (3, 13) else "numpy"
     call(sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--target", tmp_path, *pins)
     paths = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
-    there = {"cwd": ROOT / "tests", "env": os.environ | {"PYTHONPATH": paths}}
+    there = {"cwd": ROOT, "env": os.environ | {"PYTHONPATH": paths}}
     assert call(sys.executable, "-c", "import onnxruntime; print(onnxruntime.__version__)", **there).strip() == release
-    call(sys.executable, "-m", "pytest", "-q", "-m", "not network and not exhaustive", *tests, **there)
+    files = (ROOT / "tests" / name for name in tests)
+    call(sys.executable, "-m", "pytest", "-q", "-m", "not network and not exhaustive", *files, **there)
 
 
 @pytest.mark.network
