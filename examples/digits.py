@@ -50,7 +50,8 @@ def write(folder: Path) -> None:
     onnx.save(cnn(), folder / "digits.onnx")
     np.savez(folder / "train.npz", image=images, target=labels)
     np.savez(folder / "test.npz", image=test_images, target=test_labels)
-    save_file({"image": images, "target": labels}, folder / "train.safetensors")  # For the browser
+    save_file({"image": images, "target": labels}, folder / "train.safetensors")  # For JavaScript and C++
+    save_file({"image": test_images, "target": test_labels}, folder / "test.safetensors")
 
 
 def accuracy(folder: Path, model: Path) -> float:

@@ -23,6 +23,12 @@ def with_modes(element="float", dtype=np.float32):
     return parse(text, **{name: weight.astype(dtype) for name, weight in weights.items()})
 
 
+def wide(element="float", dtype=np.float32):
+    """Its weights are large enough to go to an external file."""
+    text = f"g ({element}[N, 4] x) => ({element}[N, 3] y) {{ h = MatMul(x, w1)  t = Tanh(h)  y = MatMul(t, w2) }}"
+    return parse(text, w1=random(4, 200, dtype=dtype) / 2, w2=random(200, 3, dtype=dtype) / 16)
+
+
 def labelled(count, seed=0):
     x = random(count, 4, seed=seed)
     return {"x": x, "target": x[:, :3].argmax(1)}

@@ -61,11 +61,6 @@ def test_the_loss_model_trains(folder):
     assert second.loss < first.loss
 
 
-def test_the_javascript_is_that_of_the_tested_page():
-    source = map(str.strip, (ROOT / "examples" / "browser" / "train.js").read_text().splitlines())
-    assert all(line.strip() in source for line in blocks("js")[0].splitlines())
-
-
 def test_every_name_is_documented(step, data, tmp_path):
     document = succeeds("fit", step, "--data", data, "-o", tmp_path / "out", "--json").json
     names = [*LOSSES, *OPTIMIZERS, *SLOTS, *document, *document["epochs"][0]]

@@ -1,0 +1,61 @@
+/** Cutting a step model down to its forward pass, out of training mode. The model's marks say how. */
+import { ATTRIBUTE, GRAPH, MODEL, nameOf, NODE, pairs, TENSOR, VALUE } from "./model.js";
+import { Message } from "./protobuf.js";
+
+const MARK = "onnx_autodiff.at_inference";
+const INTEGER_ATTRIBUTE = 2;
+const EMPTY = new Message();
+
+/** A model that computes these values as the exported model will, and the names of all that it reads. */
+export function forwardPass(step: Message, results: string[]): { model: Message; read: Set<string> } {
+  const [whole, read] = [step.message(MODEL.graph) ?? EMPTY, new Set<string>()];
+  const declared = new Map(whole.messages(GRAPH.outputs).map((value) => [nameOf(value), value]));
+  const outputs = results.map((name) => declared.get(name) ?? EMPTY.with({ [VALUE.name]: name }));
+  const graph = pruned(whole, outputs, read);
+  const inputs = graph.messages(GRAPH.inputs).filter((value) => read.has(nameOf(value)));
+  return { model: step.with({ [MODEL.graph]: graph.with({ [GRAPH.inputs]: inputs }) }), read };
+}
+
+/** Names are unique across a step model's graphs, so one set of those that are `read` serves them all. */
+function pruned(graph: Message, outputs: Message[], read: Set<string>): Message {
+  for (const value of outputs) read.add(nameOf(value));
+  const nodes = [];
+  for (const node of graph.messages(GRAPH.nodes).flatMap(atInference).reverse()) {
+    if (!node.strings(NODE.outputs).some((name) => read.has(name))) continue;
+    for (const name of node.strings(NODE.inputs)) if (name) read.add(name);
+    nodes.push(withBodiesPruned(node, read));
+  }
+  const initializers = graph.messages(GRAPH.initializers).filter((tensor) => read.has(tensor.string(TENSOR.name)));
+  return graph.with({ [GRAPH.nodes]: nodes.reverse(), [GRAPH.outputs]: outputs, [GRAPH.initializers]: initializers });
+}
+
+/** An If or a Loop also gives what the backward pass needs. A Loop's carries stay, and its body gives a condition first. */
+function withBodiesPruned(node: Message, read: Set<string>): Message {
+  const [operator, outputs] = [node.string(NODE.operator), node.strings(NODE.outputs)];
+  const [carries, offset] =
+    operator === "Loop" ? [node.strings(NODE.inputs).length - 2, 1] : [operator === "If" ? 0 : Infinity, 0];
+  const kept = outputs.map((name, index) => index < carries || read.has(name));
+  const attributes = node.messages(NODE.attributes).map((attribute) => {
+    const body = attribute.message(ATTRIBUTE.graph);
+    if (!body) return attribute;
+    const results = body.messages(GRAPH.outputs).filter((_, index) => kept[index - offset] ?? true);
+    return attribute.with({ [ATTRIBUTE.graph]: pruned(body, results, read) });
+  });
+  return node.with({ [NODE.outputs]: outputs.filter((_, index) => kept[index]), [NODE.attributes]: attributes });
+}
+
+/** Dropout's product gives up its mask, and BatchNormalization takes the running statistics. */
+function atInference(node: Message): Message[] {
+  const mark = pairs(node, NODE.metadata)[MARK];
+  if (!mark) return [node];
+  const { statistics, type }: { statistics?: string[]; type: number } = JSON.parse(mark);
+  const [operator, inputs] = [node.string(NODE.operator), node.strings(NODE.inputs)];
+  if (operator === "Mul" && !statistics) return [node.with({ [NODE.operator]: "Identity", [NODE.inputs]: inputs[0] })];
+  if (operator !== "BatchNormalization" || !statistics) return [node];
+  const to = EMPTY.with({ [ATTRIBUTE.name]: "to", [ATTRIBUTE.integer]: type, [ATTRIBUTE.type]: INTEGER_ATTRIBUTE });
+  const running = statistics.map((_, index) => `${node.strings(NODE.outputs)[0]}/running_${index}`);
+  const casts = statistics.map((name, index) =>
+    EMPTY.with({ [NODE.operator]: "Cast", [NODE.inputs]: name, [NODE.outputs]: running[index], [NODE.attributes]: to }),
+  );
+  return [...casts, node.with({ [NODE.inputs]: [...inputs.slice(0, 3), ...running] })];
+}
