@@ -1,7 +1,7 @@
 import { drawLosses } from "./chart.js";
 import { train } from "./train.js";
 
-const DIGITS_SHOWN = 30;
+const DIGITS_SHOWN = 32;
 const PAINT_INTERVAL = 30; // Milliseconds
 
 const element = (id) => document.getElementById(id);
@@ -66,7 +66,7 @@ element("settings").onsubmit = async (event) => {
     const state = await train("digits", backend, Number(epochs), view);
     URL.revokeObjectURL(element("download").href);
     Object.assign(element("download"), { href: URL.createObjectURL(new Blob([state])), hidden: false });
-    show({ status: "Done. onnx-autodiff export makes an ONNX model of the downloaded state." });
+    show({ status: "Done. To get the trained model, give the downloaded state to onnx-autodiff export." });
   } catch (error) {
     show({ status: "", error: error.message ?? error });
   }

@@ -1,17 +1,15 @@
 /** Cutting a step model down to its forward pass, out of training mode. The model's marks say how. */
-import { ATTRIBUTE, GRAPH, MODEL, nameOf, NODE, pairs, TENSOR, VALUE } from "./model.js";
+import { ATTRIBUTE, GRAPH, MODEL, nameOf, NODE, outputsFor, pairs, TENSOR } from "./model.js";
 import { Message } from "./protobuf.js";
 
 const MARK = "onnx_autodiff.at_inference";
 const INTEGER_ATTRIBUTE = 2;
 const EMPTY = new Message();
 
-/** A model that computes these values as the exported model will, and the names of all that it reads. */
-export function forwardPass(step: Message, results: string[]): { model: Message; read: Set<string> } {
+/** A model that computes the loss as the exported model will, and the names of all that it reads. */
+export function forwardPass(step: Message, loss: string): { model: Message; read: Set<string> } {
   const [whole, read] = [step.message(MODEL.graph) ?? EMPTY, new Set<string>()];
-  const declared = new Map(whole.messages(GRAPH.outputs).map((value) => [nameOf(value), value]));
-  const outputs = results.map((name) => declared.get(name) ?? EMPTY.with({ [VALUE.name]: name }));
-  const graph = pruned(whole, outputs, read);
+  const graph = pruned(whole, outputsFor(whole, [loss]), read);
   const inputs = graph.messages(GRAPH.inputs).filter((value) => read.has(nameOf(value)));
   return { model: step.with({ [MODEL.graph]: graph.with({ [GRAPH.inputs]: inputs }) }), read };
 }

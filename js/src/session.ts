@@ -46,10 +46,6 @@ export class Session {
     return new Session(inner, provider && ((provider.device ?? (await ort.env?.webgpu?.device)) as Device | undefined));
   }
 
-  gives(output: string): boolean {
-    return this.inner.outputNames.includes(output);
-  }
-
   /** Those of `tensors` that the model takes. */
   taken(tensors: Tensors): Tensors {
     return Object.fromEntries(
@@ -57,10 +53,11 @@ export class Session {
     );
   }
 
-  /** onnxruntime-web's default build gives zeros where the GPU refused a shader or a buffer, so we ask the GPU. */
-  async run(feeds: Tensors, outputs = this.inner.outputNames): Promise<Tensors> {
+  /** Gives the first `count` outputs, since onnxruntime-node 1.22 misnames any other choice of them. */
+  async run(feeds: Tensors, count?: number): Promise<Tensors> {
+    // onnxruntime-web's default build gives zeros where the GPU refused a shader or a buffer, so we ask the GPU.
     for (const kind of GPU_ERRORS) this.device?.pushErrorScope(kind);
-    const [outcome] = await Promise.allSettled([this.inner.run(feeds, outputs)]);
+    const [outcome] = await Promise.allSettled([this.inner.run(feeds, this.inner.outputNames.slice(0, count))]);
     const error = (await Promise.all(GPU_ERRORS.map(() => this.device?.popErrorScope()))).find(Boolean);
     if (outcome.status === "rejected") throw outcome.reason;
     if (!error) return outcome.value;

@@ -5,7 +5,7 @@ import { type Batch, checked, labelRange } from "./batch.js";
 import { fail } from "./errors.js";
 import type { Source } from "./files.js";
 import { forwardPass } from "./forward.js";
-import { type Model, readModel } from "./model.js";
+import { type Model, readModel, withOutputs } from "./model.js";
 import { type Runtime, Session, type Tensors, tensorsOf } from "./session.js";
 import { fedInputsOf, type Signature, signatureOf } from "./signature.js";
 import { encodeState, readState, stateBeside } from "./state.js";
@@ -75,8 +75,11 @@ export class Trainer {
 
     const trainer = new Trainer(ort, options.session ?? {}, model, signature, inference);
     trainer.state = tensorsOf(ort, state);
-    const resident = [...signature.following].map(([name, output]): [string, string] => [output, state[name].type]);
-    trainer.sessions.set("step", await inTurn(() => Session.open(ort, model, trainer.options, resident)));
+    const { loss, applied, following, labels } = signature;
+    const outputs = new Set([loss, applied, ...following.values(), ...labels.map(({ scores }) => scores)]);
+    const resident = [...following].map(([name, output]): [string, string] => [output, state[name].type]);
+    const session = await inTurn(() => Session.open(ort, withOutputs(model, [...outputs]), trainer.options, resident));
+    trainer.sessions.set("step", session);
     return trainer;
   }
 
@@ -88,7 +91,7 @@ export class Trainer {
     return this.inTurn(async () => {
       await this.checkLabels(data);
       const feeds = { ...data, [rate]: filled("float32", [], learningRate) };
-      const results = await this.run(this.sessions.get("step")!, feeds, [loss, applied, ...following.values()]);
+      const results = await this.run("step", feeds, 2 + following.size);
       for (const [name, output] of following) {
         this.state[name].dispose();
         this.state[name] = results[output];
@@ -103,7 +106,7 @@ export class Trainer {
     return this.inTurn(async () => {
       if (!this.sessions.has("evaluate")) this.sessions.set("evaluate", await this.open(this.evaluationModel()));
       await this.checkLabels(data);
-      return Number((await this.run(this.sessions.get("evaluate")!, data, [loss]))[loss].data[0]);
+      return Number((await this.run("evaluate", data))[loss].data[0]);
     });
   }
 
@@ -171,15 +174,14 @@ export class Trainer {
     const { labels, ignored, rate } = this.signature;
     const feeds = { ...data, [rate]: filled("float32", []) };
     for (const { target } of labels) feeds[target] = filled(data[target].type, data[target].dims, ignored);
-    const step = this.sessions.get("step")!;
-    if (step.gives(value)) return (await this.run(step, feeds, [value]))[value].dims;
-    const session = await this.open({ ...this.model, proto: forwardPass(this.model.proto, [value]).model });
-    return (await this.run(session, feeds, [value]).finally(() => session.release()))[value].dims;
+    const results = await this.run("step", feeds);
+    for (const tensor of Object.values(results)) tensor.dispose();
+    return results[value].dims;
   }
 
   private evaluationModel(): Model {
     const { loss, seed, step } = this.signature;
-    const { model: proto, read } = forwardPass(this.model.proto, [loss]);
+    const { model: proto, read } = forwardPass(this.model.proto, loss);
     const isMasked = seed !== undefined && read.has(seed) && !step.has_noise;
     if (isMasked || Object.keys(step.statistics).some((name) => !read.has(name))) {
       const [kept, option] = isMasked
@@ -194,7 +196,8 @@ export class Trainer {
     return Session.open(this.ort, model, this.options);
   }
 
-  private run(session: Session, data: HostTensors, outputs: string[]): Promise<Tensors> {
+  private run(use: "step" | "evaluate", data: HostTensors, outputs?: number): Promise<Tensors> {
+    const session = this.sessions.get(use)!;
     return session.run(session.taken({ ...this.state, ...tensorsOf(this.ort, data) }), outputs);
   }
 }

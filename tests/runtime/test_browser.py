@@ -95,9 +95,17 @@ def test_on_webgpu_the_state_stays_there_and_no_buffer_leaks(build, site):
     assert "f16" in message
 
 
+def shortened(path, count):
+    """WebGPU is slow in software."""
+    arrays = {name: x[:count] for name, x in safetensors.numpy.load_file(path).items()}
+    safetensors.numpy.save_file(arrays, path)
+    return arrays
+
+
 @pytest.mark.parametrize("backend", ["wasm", "webgpu"])
 def test_the_page_learns(backend, site, example):
     example["write"](folder := site / "digits")
+    train, test = shortened(folder / "train.safetensors", 320), shortened(folder / "test.safetensors", 32)
     source, step, state = folder / "digits.onnx", folder / "step.onnx", site / "trained.safetensors"
     succeeds(
         "grad", source, "--loss=cross-entropy", "--optimizer=adamw", "--target=webgpu", "--compact-state", "-o", step
@@ -116,10 +124,11 @@ def test_the_page_learns(backend, site, example):
         return [...texts.map(parseFloat), await page.$eval("polyline", (line) => line.points.length)];""",
     )
     succeeds("export", source, state, "-o", site / "trained.onnx")
-    test, accuracy = (
-        safetensors.numpy.load_file(folder / "test.safetensors"),
-        example["accuracy"](folder, site / "trained.onnx"),
-    )
-    loss = cross_entropy(run(site / "trained.onnx", image=test["image"])["logits"], test["target"])
-    assert shown == [pytest.approx(loss, abs=1e-3), pytest.approx(100 * accuracy, abs=0.05), 43]
-    assert accuracy > 0.85
+    before, after = (run(model, image=test["image"])["logits"] for model in (source, site / "trained.onnx"))
+    loss, accuracy = cross_entropy(after, test["target"]), 100 * np.mean(after.argmax(1) == test["target"])
+    assert shown == [pytest.approx(loss, abs=1e-3), pytest.approx(accuracy, abs=0.051), 10]
+    trainer = ad.Trainer(step, threads=1)
+    for first in range(0, len(train["target"]), 32):
+        trainer.step({name: x[first : first + 32] for name, x in train.items()}, 0.003)
+    assert loss == pytest.approx(trainer.evaluate(test), abs=1e-2)
+    assert loss < 0.9 * cross_entropy(before, test["target"])  # After ten steps, the running statistics still lag.

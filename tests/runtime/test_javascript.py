@@ -12,7 +12,7 @@ import onnx_autodiff as ad
 from tests.runtime.javascript import PACKAGE, SCENARIO, assert_trained_as_in_python, call, in_node, npm, write_problem
 from tests.runtime.problems import assert_same_state, classifier, labelled, wide, with_modes, write_data
 from tests.support.command import assert_refuses, succeeds
-from tests.support.models import ROOT, parse, random
+from tests.support.models import ROOT, parse, random, write
 
 pytestmark = [pytest.mark.external, pytest.mark.network]
 
@@ -177,6 +177,17 @@ def test_bad_batches_are_refused_and_change_nothing(node, tmp_path):
     }
     assert_messages(node, setup, cases)
     assert_same_state(safetensors.numpy.load_file(tmp_path / "after"), ad.initial_state(tmp_path / "step.onnx"))
+
+
+def test_labels_are_checked_for_an_inner_value_but_not_at_padding(node, tmp_path):
+    text = "g (float[N, T, 4] x, int64[N, T] attention_mask) => (float[N, T, 3] y) { z = MatMul(x, w)  y = Tanh(z) }"
+    source = write(parse(text, w=random(4, 3)), tmp_path / "source.onnx")
+    flags = ["--loss=z=cross-entropy", "--padding-mask=attention_mask", "--optimizer=sgd"]
+    succeeds("grad", source, *flags, "-o", tmp_path / "step.onnx")
+    setup = """const trainer = await Trainer.load(ort, "step.onnx"), row = (...data) => ({ data, dims: [1, 2] });
+        const batch = { x: { data: [1, 2, 3, 4, 5, 6, 7, 8], dims: [1, 2, 4] }, attention_mask: row(1, 0) };"""
+    cases = {"trainer.step({ ...batch, target: row(2, 9) })": "none"}
+    assert_messages(node, setup, cases | {"trainer.step({ ...batch, target: row(9, 2) })": "'z' has 3 classes"})
 
 
 def test_a_batch_is_copied_when_the_call_is_made(node, tmp_path):
