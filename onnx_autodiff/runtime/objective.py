@@ -66,7 +66,7 @@ class Objective:
         texts = map(manifest.split_term, record.options["loss"])
         self.terms = [Term(*text[:2], found, scaling) for text, found, scaling in zip(texts, record.terms, scalings)]
         self._ignored = record.options["ignore_index"]
-        self._labels = dict.fromkeys(term.labels for term in self.terms if term.labels)
+        self.labels = dict.fromkeys(term.labels for term in self.terms if term.labels)
         self._classes: dict[str, int] = {}
 
     def as_labels(self, name: str, array: Array, rank: int | None, subject: str) -> Array:
@@ -101,7 +101,7 @@ class Objective:
 
     def unlabelled(self, batch: Batch, but: str | None = None) -> Batch:
         """With every label ignored, which makes its term zero."""
-        return {**batch, **{name: np.full_like(batch[name], self._ignored) for name in self._labels if name != but}}
+        return {**batch, **{name: np.full_like(batch[name], self._ignored) for name in self.labels if name != but}}
 
     def counts(self, batch: Batch, examples: int) -> list[int]:
         """The examples, then what each term counts."""
@@ -124,7 +124,7 @@ class Objective:
                 "cannot share a batch. Train in one process, or on the model's outputs with a loss such as "
                 "cross-entropy."
             )
-        for labels in (None, *self._labels):
+        for labels in (None, *self.labels):
             together = [term for term in self.terms if term.labels == labels]
             if len({term.divisor for term in together}) > 1:
                 raise UsageError(
@@ -143,7 +143,7 @@ class Objective:
         }
         if len(distinct := set(factors.values())) == 1:
             return [(distinct.pop(), share)]
-        runs = [(factors[name], self.unlabelled(share, but=name)) for name in self._labels]
+        runs = [(factors[name], self.unlabelled(share, but=name)) for name in self.labels]
         # Each of those runs holds the terms without labels too, which one more run puts right.
         surplus = sum(factor for factor, _ in runs)
         return [*runs, (factors[None] - surplus, self.unlabelled(share))] if None in factors else runs

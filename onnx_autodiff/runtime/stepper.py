@@ -16,6 +16,7 @@ from onnx_autodiff.graph.manifest import Examples
 from onnx_autodiff.graph.scopes import defined_in, name_of
 from onnx_autodiff.graph.tensors import Array
 from onnx_autodiff.runtime.layout import Batch, Layout
+from onnx_autodiff.runtime.lookups import check_indices, table_rows
 from onnx_autodiff.runtime.objective import Objective
 from onnx_autodiff.runtime.step_model import Signature
 
@@ -41,6 +42,7 @@ class Stepper(abc.ABC):
         inputs = [value for value in graph.inputs if value.name in signature.data]
         self.objective = Objective(signature.record, examples.scalings)
         self.layout = Layout(inputs, examples, [name_of(value) for value in graph.inputs if value.is_initializer()])
+        self._table_rows = table_rows(value for value in inputs if value.name not in self.objective.labels)
         scores = {term.output for term in self.objective.terms if term.labels}
         graph.outputs.extend(v for v in list(defined_in(graph)) if v.name in scores and not v.is_graph_output())
         (loss_type,) = (value.dtype.numpy() for value in graph.outputs if value.name == signature.loss and value.dtype)
@@ -63,7 +65,7 @@ class Stepper(abc.ABC):
         arrays = layout.checked(
             {name: self.objective.as_labels(name, x, ranks[name], subject) for name, x in given}, subject
         )
-
+        check_indices(arrays, self._table_rows, subject)
         if before_running is not None:
             before_running(arrays)
 

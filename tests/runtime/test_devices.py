@@ -21,7 +21,7 @@ from tests.runtime.problems import (
 )
 from tests.support.command import assert_refuses, in_process_of_its_own, succeeds
 from tests.support.devices import WEBGPU, use_software_driver, webgpu
-from tests.support.models import random
+from tests.support.models import parse, random
 
 external = pytest.mark.external
 whole_and_split = pytest.mark.parametrize("split", [False, True], ids=["whole", "split"])
@@ -167,6 +167,18 @@ def test_a_plugin_without_a_driver_is_refused(step, data, tmp_path):
         return in_process_of_its_own(*arguments, VK_DRIVER_FILES=str(tmp_path / "absent.json"))
 
     assert_refuses(tmp_path, "did not start", *fit_arguments(step, data), "--provider", WEBGPU, how=how)
+
+
+@pytest.mark.parametrize("options", [{}, {"freeze": ["table"]}, {"target": "webgpu"}], ids=str)
+def test_tokens_are_checked_before_any_provider_sees_them(options):
+    text = """g (int64[N, 2] x) => (float[N, 2, 3] y) {
+        t = Transpose(x)  rows = Gather(table, t)  h = Transpose<perm = [1, 0, 2]>(rows)  y = Mul(h, w) }"""
+    trainer = ad.Trainer(step_of(parse(text, table=random(5, 3), w=random(3)), loss=["mse"], **options))
+    assert trainer.step({"x": [[-5, 4]], "target": random(1, 2, 3)}) > 0
+    for bad in (5, -6):
+        for use in (trainer.step, trainer.evaluate):
+            with pytest.raises(ad.UsageError, match=f"holds {bad}, but the table that it indexes has 5 rows"):
+                use({"x": [[0, bad]], "target": random(1, 2, 3)})
 
 
 def test_a_provider_that_takes_no_node_is_refused(step, data, tmp_path):

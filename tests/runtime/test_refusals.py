@@ -123,7 +123,7 @@ def test_a_trainer_outlives_a_bad_batch(step):
 
 
 def test_a_failure_in_the_model_names_the_shapes(tmp_path):
-    source = parse("g (int64[N] x) => (float[N, 3] y) { y = Gather(w, x) }", w=random(2, 3))
+    source = parse("g (int64[N] x) => (float[N, 3] y) { i = Abs(x)  y = Gather(w, i) }", w=random(2, 3))
     data = write_data(tmp_path / "d.npz", {"x": np.full(50, 9), "target": LABELS})
     refuses(write_step(tmp_path / "step.onnx", source), data, "the model cannot run on x[")
 
