@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
+from onnx_autodiff.emit.arrays import flat, product, reshape, shape_of
 from onnx_autodiff.emit.builder import Builder
 from onnx_autodiff.emit.control import add_output, placeholder
 from onnx_autodiff.emit.packing import pack, unpack
-from onnx_autodiff.emit.tensor import Tensor, op
+from onnx_autodiff.emit.tensor import Tensor, constant, op
 from onnx_autodiff.engine.host import Host, append_output, output_at
 from onnx_autodiff.graph.edit import graph_of, rewire
 from onnx_autodiff.graph.randomness import is_random
@@ -17,14 +18,16 @@ from onnx_autodiff.graph.scopes import made_by, name_of, reads
 from onnx_autodiff.graph.traits import SHAPE_READERS
 from onnx_autodiff.shapes.control import makes_every_trip, outer_unknowns, stacked
 from onnx_autodiff.shapes.dims import Dim, fresh
-from onnx_autodiff.shapes.facts import Facts, Kind, facts_of, is_fixed
+from onnx_autodiff.shapes.facts import Facts, Kind, facts_of, is_fixed, unknown_shape
 from onnx_autodiff.shapes.layout import as_shape
 
 Reader = Callable[[Tensor], Tensor]
 
+FLAT_TAPES = "onnx_autodiff.flat_tapes"  # In a model's meta: its Loops cannot carry sequences
+
 
 class LoopHost(Host):
-    """A value is taped as a scan output where its shape is fixed, and otherwise in a sequence."""
+    """A value is taped as a scan output where its shape is fixed, and otherwise in a value that is carried."""
 
     def __init__(self, model: ir.Model, node: ir.Node) -> None:
         super().__init__(model, node.attributes["body"].as_graph())
@@ -93,22 +96,45 @@ class LoopHost(Host):
             rows = self.stack(value)
             return lambda trip: op.Gather(rows, trip)
         if facts.kind is Kind.TENSOR:
-            items = self._collect(value)
-            return lambda trip: op.SequenceAt(items, trip)
+            return self._end_to_end(Tensor(value)) if FLAT_TAPES in self.model.meta else self._listed(Tensor(value))
         with Builder(self.model, self.graph).active():
             parts = pack(Tensor(value))
         readers = [self.reader(part.value) for part in parts]
         return lambda trip: unpack([read(trip) for read in readers], facts)
 
-    def _collect(self, value: ir.Value) -> Tensor:
-        """Carry a sequence through the Loop, and append to it. Each append costs time in proportion to its length."""
-        facts, position = Facts(facts_of(value).dtype, kind=Kind.SEQUENCE), self.carry_count
+    def _listed(self, x: Tensor) -> Reader:
+        """In a sequence. Each append costs time in proportion to its length."""
+        facts = Facts(x.dtype, kind=Kind.SEQUENCE)
+        _, items = self._collect(x, facts, lambda: op.SequenceEmpty(dtype=x.dtype), op.SequenceInsert)
+        return lambda trip: op.SequenceAt(items, trip)
+
+    def _end_to_end(self, x: Tensor) -> Reader:
+        """In one vector. Each append copies all of it. It starts with a spare element, as OpenVINO needs."""
+        facts = Facts(x.dtype, unknown_shape(1))
+        so_far, elements = self._collect(
+            x, facts, lambda: constant([0], x.dtype), lambda tape, x: op.Concat(tape, flat(x), axis=0)
+        )
+        with Builder(self.model, self.graph).active():
+            start, sizes = shape_of(so_far), shape_of(x)
+        read_start, read_sizes = self.reader(start.value), self.reader(sizes.value)
+
+        def read(trip: Tensor) -> Tensor:
+            start, sizes = read_start(trip), read_sizes(trip)
+            return reshape(elements[start : start + product(sizes)], sizes)
+
+        return read
+
+    def _collect(
+        self, x: Tensor, facts: Facts, nothing: Callable[[], Tensor], append: Callable[[Tensor, Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """Carry a tape through the Loop. Returns it as a trip finds it, and as the last trip leaves it."""
         with Builder(self.model, graph_of(self.node), before=self.node).active():
-            empty = op.SequenceEmpty(dtype=facts.dtype)
-        before, after = (placeholder(f"{name_of(value)}/tape", facts) for _ in range(2))
+            empty, position = nothing(), self.carry_count
+        final = facts.shaped(unknown_shape(1)) if facts.kind is Kind.TENSOR else facts
+        before, after = (placeholder(f"{name_of(x.value)}/tape", known) for known in (facts, final))
         self.graph.inputs.append(before)
         with Builder(self.model, self.graph).active():
-            add_output(self.graph, op.SequenceInsert(Tensor(before), Tensor(value)).value, self.model, 1 + position)
+            add_output(self.graph, append(Tensor(before), x).value, self.model, 1 + position)
         outputs = [*self.node.outputs[:position], after, *self.node.outputs[position:]]
         self.node = rewire(self.node, [*self.node.inputs, empty.value], outputs)
-        return Tensor(after)
+        return Tensor(before), Tensor(after)

@@ -8,11 +8,12 @@ from onnx_autodiff.derivatives.callees import supply
 from onnx_autodiff.derivatives.gradient_nodes import spell_out_gradient_nodes
 from onnx_autodiff.edits.choose import Edited
 from onnx_autodiff.engine.interface import Interface
+from onnx_autodiff.engine.tape import FLAT_TAPES
 from onnx_autodiff.errors import UsageError
 from onnx_autodiff.graph import manifest
 from onnx_autodiff.graph.edit import copy_model
 from onnx_autodiff.graph.load import note_sources
-from onnx_autodiff.graph.schemas import plan_opset
+from onnx_autodiff.graph.schemas import plan_opset, written_opset
 from onnx_autodiff.options.transforms import Options
 from onnx_autodiff.prepare.pipeline import prepare_in_place
 from onnx_autodiff.prepare.select import Catalogue
@@ -27,6 +28,7 @@ from onnx_autodiff.training.terms import parse_terms
 from onnx_autodiff.training.variables import Variables
 
 AUTO = "auto"
+_LOOPS_CARRY_SEQUENCES = 13  # From this opset on
 MARKS_STOPS = "marks_stops"  # Among the recorded options: each stopped value is still marked in the model
 
 
@@ -37,6 +39,8 @@ def prepare(edited: Edited, options: Options, command: str = "grad", *, for_refe
         raise UsageError(f"{target.title} takes only opset {target.opset}. Leave out --opset.")
     plan_opset(edited.model, target.opset or options["opset"])
     model = prepare_in_place(edited.model, options["dim"], options["input_shape"])
+    if not target.carries_sequences or written_opset(model) < _LOOPS_CARRY_SEQUENCES:
+        model.meta[FLAT_TAPES] = True
     note_sources(model, options["rules"])
     if not for_reference:
         spell_out_gradient_nodes(model, rules)

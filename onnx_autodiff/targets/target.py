@@ -43,6 +43,7 @@ class Target:
         is_for_ipus: Whether `verify --device` can run the result.
         caveat: What a user must know of how far the target is proved.
         recomputes_cheap_values: Whether the backward pass does so by default.
+        carries_sequences: Whether its Loops can, given an opset that allows it.
         keeps_marks: Whether the written nodes keep their metadata.
     """
 
@@ -61,6 +62,7 @@ class Target:
     is_for_ipus: bool = False
     caveat: str | None = None
     recomputes_cheap_values: bool = False
+    carries_sequences: bool = True
     keeps_marks: bool = True
 
 

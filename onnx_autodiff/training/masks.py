@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
@@ -20,7 +20,7 @@ _SPREAD, _OFFSETS = 0x9E3779B1, (0x85EBCA6B, 0xC2B2AE35)  # Odd, and with no pat
 def key_of(numbers: Iterable[Tensor], dtype: ir.DataType) -> Tensor:
     """One word that depends on all these integers."""
     words = (scalar(number).cast(dtype) for number in numbers)
-    return functools.reduce(lambda key, word: _fold(_mix(key + word)), words, constant(1, dtype))
+    return functools.reduce(lambda key, word: _fold(_mix(key + word, _high_half)), words, constant(1, dtype))
 
 
 def keep_mask(like: Tensor, key: Tensor, ratio: Tensor) -> Tensor:
@@ -56,17 +56,30 @@ def noise(n: Call, key: Tensor) -> Tensor:
 def _words(size: Tensor, key: Tensor) -> Tensor:
     """That many, as floats."""
     places = op.Range(*(bound.cast(ir.DataType.INT32) for bound in (constant(0), scalar(size), constant(1))))
-    return _mix(places.cast(key.dtype) + key).cast(ir.DataType.FLOAT)
+    scrambler = _middle_half if key.dtype == WORD else _high_half
+    return _mix(places.cast(key.dtype) + key, scrambler).cast(ir.DataType.FLOAT)
 
 
-def _mix(word: Tensor) -> Tensor:
-    """Each round multiplies by its own high half. Xor is the usual way to break linearity, but IPUs import none."""
+def _mix(word: Tensor, scrambler: Callable[[Tensor], Tensor]) -> Tensor:
+    """Each round multiplies by some of its own bits. Xor is the usual way to break linearity, but IPUs import none."""
     mixed = word * constant(_SPREAD, word.dtype)
     for offset in _OFFSETS:
-        mixed = (op.Div(mixed, _HALF) + constant(offset, word.dtype)) * mixed + word
+        mixed = (scrambler(mixed) + constant(offset, word.dtype)) * mixed + word
     return mixed
 
 
 def _fold(word: Tensor) -> Tensor:
     """A product carries only upwards, so its low bits are the weak ones."""
-    return word + op.Div(word, _HALF)
+    return word + _high_half(word)
+
+
+# OpenVINO divides integers in single precision, so no dividend may have more than 24 significant bits.
+
+
+def _high_half(word: Tensor) -> Tensor:
+    return op.Div(word - op.Div(word * _HALF, _HALF), _HALF)
+
+
+def _middle_half(word: Tensor) -> Tensor:
+    """It takes half the time."""
+    return op.Div(word * 2**8, _HALF)

@@ -2,21 +2,38 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from onnx_autodiff.graph.schemas import PRIVATE_DOMAIN
+from onnx_autodiff.passes.declare import declare_inner_values, shield_outputs
+from onnx_autodiff.passes.names import make_names_unique
 from onnx_autodiff.primitives.broadcast import sum_over_fixed_axes
 from onnx_autodiff.targets import onnxruntime
-from onnx_autodiff.targets.onnxruntime.scans import scan_where_possible
-from onnx_autodiff.targets.target import Only
+from onnx_autodiff.targets.onnxruntime.images import lower_convolutions
+from onnx_autodiff.targets.onnxruntime.pitfalls import avoid_pitfalls
+from onnx_autodiff.targets.onnxruntime.portable import make_portable
+from onnx_autodiff.targets.onnxruntime.signed_levels import shield_signed_levels
+from onnx_autodiff.targets.onnxruntime.square_weights import separate_square_weights
+from onnx_autodiff.targets.openvino.captures import copy_captured_outputs
+from onnx_autodiff.targets.opsets import lower_opset, lower_with_opset_forms
+from onnx_autodiff.targets.target import Only, Target
 
-_DEFAULT = onnxruntime.TARGET
-
-TARGET = replace(
-    _DEFAULT,
-    title="OpenVINO",
-    forms={**_DEFAULT.forms, f"{PRIVATE_DOMAIN}.SumTo": [sum_over_fixed_axes]},
-    # Its Scan cannot read an outer value.
-    after=[step for step in _DEFAULT.after if not (isinstance(step, Only) and step.run is scan_where_possible)],
+TARGET = Target(
+    "OpenVINO",
+    before=[Only(lower_convolutions, ["ConvWeightGrad"])],
+    forms={**onnxruntime.TARGET.forms, f"{PRIVATE_DOMAIN}.SumTo": [sum_over_fixed_axes]},
+    lower=lower_with_opset_forms,
+    # `verify` runs the result on onnxruntime too. No Loop becomes a Scan, since OpenVINO's cannot read an outer value.
+    after=[
+        make_portable,
+        Only(shield_signed_levels, ["QuantizeLinear", "DequantizeLinear"]),
+        avoid_pitfalls,
+        separate_square_weights,
+        lower_opset,
+        shield_outputs,
+        copy_captured_outputs,
+        declare_inner_values,
+        make_names_unique,
+    ],
     backend="openvino",
+    carries_sequences=False,
+    recomputes_cheap_values=True,
 )
