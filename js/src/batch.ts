@@ -24,9 +24,12 @@ export function checked(batch: Batch, inputs: Map<string, Input>, { step }: Sign
   if (spare.length) fail(`the batch holds ${listed(spare)}, which the model does not take. Leave it out.`);
 
   const [tensors, sizes] = [{} as Record<string, HostTensor>, new Map<string, [name: string, size: number]>()];
-  for (const [name, { type, dims: declared }] of inputs) {
+  for (const [name, { type, dims: declared, rows }] of inputs) {
     if (!batch[name]) continue;
-    const { dims } = (tensors[name] = converted(name, batch[name], type));
+    const { data, dims } = (tensors[name] = converted(name, batch[name], type));
+    const stray = rows === undefined ? undefined : [...data].find((index) => index < -rows || index >= rows);
+    if (stray !== undefined)
+      fail(`'${name}' holds ${stray}, but its table has ${rows} rows. Encode it for this model.`);
     const wanted = declared ?? dims.map(() => "?");
     if (wanted.length !== dims.length || wanted.some((dim, axis) => typeof dim === "number" && dim !== dims[axis]))
       fail(`'${name}' has shape [${dims}], but the model takes [${wanted}].`);

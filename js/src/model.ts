@@ -9,17 +9,21 @@ export const MODEL = { graph: 7, metadata: 14, functions: 25 };
 export const GRAPH = { nodes: 1, initializers: 5, inputs: 11, outputs: 12 };
 export const NODE = { inputs: 1, outputs: 2, operator: 4, attributes: 5, metadata: 9 };
 export const ATTRIBUTE = { name: 1, integer: 3, tensor: 5, graph: 6, type: 20 };
-export const TENSOR = { name: 8, externalData: 13 };
+export const TENSOR = { dims: 1, name: 8, externalData: 13 };
 const VALUE = { name: 1, type: 2 };
 const FUNCTION = { nodes: 7 };
 const TYPE = { tensor: 1, element: 1, shape: 2, dims: 1, size: 1, symbol: 2 };
 const PAIR = { key: 1, value: 2 };
+
+const REARRANGING = ["Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"];
 
 /** A declared input. Sizes with the same name are equal, and "?" is any size. */
 export interface Input {
   type?: Type;
   dims?: (number | string)[];
   hasDefault: boolean;
+  /** The length of the shortest table in which every run looks up its elements */
+  rows?: number;
 }
 
 export interface Model {
@@ -39,6 +43,7 @@ export async function readModel(source: Source, given: Record<string, Source> = 
   }));
   const stored = new Set(graph.messages(GRAPH.initializers).map((tensor) => tensor.string(TENSOR.name)));
   const inputs = new Map(graph.messages(GRAPH.inputs).map((v) => [nameOf(v), inputOf(v, stored.has(nameOf(v)))]));
+  noteTables(graph, inputs);
   const metadata = pairs(proto, MODEL.metadata);
   return { subject, proto, metadata, inputs, externalData: await Promise.all(externalData) };
 }
@@ -102,6 +107,28 @@ function beside(model: Source, path: string, subject: string): URL {
   if (!url || parts.some((part) => part === ".." || part === "" || part.includes(":")))
     fail(`${subject} keeps data in '${path}'. Give that file in the option externalData.`);
   return new URL(parts.map(encodeURIComponent).join("/"), url);
+}
+
+/** For a token beyond its table, a GPU would read some other row without a word. */
+function noteTables(graph: Message, inputs: Map<string, Input>): void {
+  const shapes = new Map([...inputs].map(([name, { dims }]) => [name, dims]));
+  for (const tensor of graph.messages(GRAPH.initializers))
+    shapes.set(tensor.string(TENSOR.name), tensor.integers(TENSOR.dims));
+  const isIndex = (type?: Type) => type === "int32" || type === "int64";
+  const origins = new Map([...inputs].filter(([, { type }]) => isIndex(type)));
+  for (const node of graph.messages(GRAPH.nodes)) {
+    const [operator, [first, second]] = [node.string(NODE.operator), node.strings(NODE.inputs)];
+    const setting = (name: string) =>
+      node
+        .messages(NODE.attributes)
+        .find((a) => a.string(ATTRIBUTE.name) === name)
+        ?.integer(ATTRIBUTE.integer);
+    const [moved, indices] = [origins.get(first), origins.get(second)];
+    if (moved && (operator === "Cast" ? isIndex(typeWith("onnx", setting("to"))) : REARRANGING.includes(operator)))
+      origins.set(node.strings(NODE.outputs)[0], moved);
+    const rows = indices && operator === "Gather" && shapes.get(first)?.at(setting("axis") ?? 0);
+    if (indices && typeof rows === "number") indices.rows = Math.min(rows, indices.rows ?? rows);
+  }
 }
 
 function inputOf(value: Message, hasDefault: boolean): Input {

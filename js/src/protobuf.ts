@@ -38,9 +38,13 @@ export class Message {
     return this.strings(tag).at(-1) ?? "";
   }
 
+  /** onnx.proto does not pack its sizes. */
+  integers(tag: number): number[] {
+    return this.#values(tag).map((value) => new PbfReader(value).readVarint(true));
+  }
+
   integer(tag: number): number | undefined {
-    const value = this.#values(tag).at(-1);
-    return value && new PbfReader(value).readVarint(true);
+    return this.integers(tag).at(-1);
   }
 
   /** A copy in which these fields, by tag, have other contents. */

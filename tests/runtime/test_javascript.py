@@ -190,6 +190,19 @@ def test_labels_are_checked_for_an_inner_value_but_not_at_padding(node, tmp_path
     assert_messages(node, setup, cases | {"trainer.step({ ...batch, target: row(9, 2) })": "'z' has 3 classes"})
 
 
+def test_tokens_are_checked_against_their_table(node, tmp_path):
+    text = "g (int64[N] x) => (float[N, 3] y) { i = Cast<to = 6>(x)  e = Gather(table, i)  y = MatMul(e, w) }"
+    write_problem(tmp_path, parse(text, table=random(5, 2), w=random(2, 3)), "--wrt=w")
+    setup = """const trainer = await Trainer.load(ort, "step.onnx", { inference: "fed.onnx" });
+        const one = (number) => ({ data: [number], dims: [1] });"""
+    cases = {
+        "trainer.step({ x: one(4), target: one(0) })": "none",
+        "trainer.step({ x: one(5), target: one(0) })": "holds 5, but its table has 5 rows",
+        "trainer.predict({ x: one(-6) })": "holds -6",
+    }
+    assert_messages(node, setup, cases)
+
+
 def test_a_batch_is_copied_when_the_call_is_made(node, tmp_path):
     write_problem(tmp_path, classifier())
     outcomes = node("""const trainer = await Trainer.load(ort, "step.onnx");
