@@ -72,12 +72,14 @@ def max_unpool(n: Call, g: Tensor) -> Tensor:
 
 
 def _written(x: Tensor, indices: Tensor, axis: int) -> Tensor:
-    """The elements that these indices write. OpenVINO reads garbage unless the other axes have equal sizes."""
+    """The elements that these indices write. OpenVINO fails silently unless the other axes have equal sizes."""
     others = [(t.shape[: axis % len(t.shape)], t.shape[axis:][1:]) if t.shape else None for t in (x, indices)]
-    if others[0] is None or others[0] != others[1]:
-        axes = arange(rank_of(x))
-        x = op.Slice(x, axes * 0, op.Where(axes == vector(axis) % rank_of(x), shape_of(x), shape_of(indices)), axes)
-    return op.GatherElements(x, indices, axis=axis)
+    if others[0] is not None and others[0] == others[1]:
+        return op.GatherElements(x, indices, axis=axis)
+    axes, sizes = arange(rank_of(x)), shape_of(indices)
+    missing = op.Where(axes == vector(axis) % rank_of(x), 0, shape_of(x) - sizes)
+    padded = op.GatherElements(x, op.Pad(indices, vector(axes * 0, missing)), axis=axis)
+    return op.Slice.outputs([x.facts.shaped(indices.shape)], padded, axes * 0, sizes)[0]
 
 
 def _is_last(sizes: Tensor, indices: Tensor, axis: int) -> Tensor:

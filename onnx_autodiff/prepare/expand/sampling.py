@@ -111,29 +111,30 @@ def roi_align(n: Call) -> Tensor:
     is_centred = n.string("coordinate_transformation_mode") == "half_pixel"
     boxes = reshape(widened(rois), dim(rois, 0), 4) * n.float("spatial_scale") - (0.5 if is_centred else 0)
     axes, counts = [], []
-    # The axes are (region, row of bins, column of bins, row of samples, column of samples).
-    for axis, bins in enumerate((n.int("output_height"), n.int("output_width"))):
-        start, end = (op.Unsqueeze(op.Gather(boxes, at - axis, axis=1), [1, 2, 3, 4]) for at in (1, 3))
+    grid = [n.int("output_height"), n.int("output_width")]
+    # The axes are (region, bin, row of samples, column of samples). OpenVINO broadcasts wrongly over more than six.
+    for axis, bins in enumerate(grid):
+        start, end = (op.Unsqueeze(op.Gather(boxes, at - axis, axis=1), [1, 2, 3]) for at in (1, 3))
         pitch = (end - start if is_centred else op.Max(end - start, 1)) / bins
         ratio = n.int("sampling_ratio")
         wanted = vector(ratio) if ratio > 0 else op.Ceil(detached(pitch)).cast(_INT64)
         samples = op.Max(wanted, 1)
         # Each region takes as many samples as the largest, by repeating its last one.
-        steps = op.Unsqueeze(arange(op.Max(op.ReduceMax(samples), 1)), [0, 1, 2, 4 - axis])
+        steps = op.Unsqueeze(arange(op.Max(op.ReduceMax(samples), 1)), [0, 1, 3 - axis])
         within = (op.Min(steps, samples - 1).cast(pitch.dtype) + 0.5) / samples.cast(pitch.dtype)
-        at = start + (op.Unsqueeze(arange(vector(bins)), [0, 2 - axis, 3, 4]).cast(pitch.dtype) + within) * pitch
+        at = start + (op.Unsqueeze(_coordinates(vector(grid), axis), [0, 2, 3]).cast(pitch.dtype) + within) * pitch
         size = dim(x, 2 + axis)
         is_inside = (detached(at) >= -1) & (detached(at) <= size.cast(at.dtype)) & (wanted > 0)
         indices, weights = _linear(op.Min(op.Max(at, 0), (size - 1).cast(at.dtype))).clamped(size)
         axes.append((Taps(indices, weights * op.Unsqueeze(is_inside.cast(at.dtype), [-1])), size))
         counts.append((steps < samples).cast(at.dtype) / samples.cast(at.dtype))
-    terms = _weighted_pixels(x, 1, op.Unsqueeze(examples, [1, 2, 3, 4, 5]), axes)
+    terms = _weighted_pixels(x, 1, op.Unsqueeze(examples, [1, 2, 3, 4]), axes)
     if n.string("mode") == "max":  # Of the weighted corners, not of their sum: so says the standard's reference.
-        pooled = op.ReduceMax(terms, [3, 4, 5], keepdims=0)
+        pooled = op.ReduceMax(terms, [2, 3, 4], keepdims=0)
     else:
         shares = op.Unsqueeze(counts[0] * counts[1], [-1])
-        pooled = op.ReduceSum(op.ReduceSum(terms, [5], keepdims=0) * shares, [3, 4], keepdims=0)
-    return transpose(pooled, [0, 3, 1, 2]).cast(x.dtype)
+        pooled = op.ReduceSum(op.ReduceSum(terms, [4], keepdims=0) * shares, [2, 3], keepdims=0)
+    return reshape(transpose(pooled, [0, 2, 1]), dim(rois, 0), dim(x, 1), grid).cast(x.dtype)
 
 
 def _nearest(at: Tensor) -> Taps:

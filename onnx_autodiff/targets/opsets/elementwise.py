@@ -12,7 +12,6 @@ import onnx_ir as ir
 from onnx_autodiff.emit.arrays import full, shape_of
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Operator, Tensor, constant, op
-from onnx_autodiff.graph.tensors import read, stored_tensor
 from onnx_autodiff.targets.opsets.registry import before
 
 FLOAT, INT32 = ir.DataType.FLOAT, ir.DataType.INT32
@@ -100,12 +99,3 @@ def dropout(n: Call) -> list[Tensor]:
 
 def _uniform_like(n: Call, x: Tensor) -> Tensor:
     return op.RandomUniformLike(x, dtype=FLOAT, seed=n.float("seed") if n.has("seed") else None)
-
-
-@before(18, "BitwiseAnd")
-def lowest_bits_by_remainder(n: Call) -> Tensor | None:
-    (x, mask), stored = n.inputs, stored_tensor(n.inputs[1].value)
-    if stored is None or mask.rank != 0 or x.dtype.is_signed():
-        return None
-    modulus = int(read(stored)) + 1
-    return None if modulus.bit_count() != 1 else x if modulus > x.dtype.max else x % modulus
