@@ -13,7 +13,8 @@ from tests.runtime.mpi import find_mpiexec, on_two_ranks, python_on_ranks
 from tests.runtime.needs import require
 from tests.runtime.problems import assert_same_state, classifier, labelled, with_modes, write_data, write_step
 from tests.support.command import assert_refuses, succeeds
-from tests.support.models import write
+from tests.support.devices import webgpu
+from tests.support.models import parse, random, write
 
 pytestmark = pytest.mark.external
 
@@ -67,6 +68,12 @@ def test_the_command_on_a_split_step_of_fixed_size(mpi, step, tmp_path):
     assert_same_state(load_file(tmp_path / "out"), ad.fit(step, used, batch_size=8, shuffle=False).state, atol=1e-5)
 
 
+def test_ranks_on_a_device_train_as_one_process_on_the_cpu(mpi, arguments, tmp_path):
+    outcome = on_two_ranks(*arguments, "--provider", webgpu())
+    assert outcome.code == 0, outcome.err
+    assert_is_as_one_process(arguments, tmp_path)
+
+
 def test_a_killed_rank_stops_the_job_which_then_resumes(mpi, arguments, tmp_path):
     outcome = on_two_ranks(*arguments, "--checkpoint-every=4", setup=AT_A_STEP.format(step=10, rank=1, name="SIGKILL"))
     assert outcome.code != 0
@@ -95,7 +102,8 @@ def test_a_failure_before_training_is_reported_once(mpi, arguments, flag, messag
 
 def test_a_rank_that_fails_in_a_step_stops_the_job_with_its_message(mpi, tmp_path):
     data = write_data(tmp_path / "d.npz", {"x": [[0], [1], [2], [77]], "target": np.zeros((4, 1, 5))})
-    step = write_step(tmp_path / "step.onnx", shared_batches.TOKENS, loss=["mse"])
+    source = parse("g (int64[N, 1] x) => (float[N, 1, 5] y) { i = Abs(x)  y = Gather(w, i) }", w=random(5, 5))
+    step = write_step(tmp_path / "step.onnx", source, loss=["mse"])
     outcome = on_two_ranks("fit", step, "--data", data, "--no-shuffle", "-o", tmp_path / "out")
     assert outcome.code != 0
     assert "error: rank 1: the model cannot run on" in outcome.err and "77" in outcome.err
