@@ -24,10 +24,8 @@ class BoundedSession:
     """
 
     def __init__(self, model: Path, runtime: Runtime, budget: Budget) -> None:
-        self._budget, self._job = (
-            budget,
-            Job(next(session_numbers), model.absolute(), budget.bytes, budget.seconds, None),
-        )
+        self._budget = budget
+        self._job = Job(next(session_numbers), model.absolute(), budget.bytes, budget.seconds, None)
         self._here = None if runtime == Runtime() else Session(model, runtime)
         if self._here is None:
             worker_of(os.getpid()).run(self._job)
