@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from onnx_autodiff import subgraphs
     from onnx_autodiff.api.derivatives import grad, hessian, hvp, jacobian, jvp
     from onnx_autodiff.api.export import export
-    from onnx_autodiff.api.inspect import InnerInfo, Inspection, StoredInfo, inspect
+    from onnx_autodiff.api.inspect import Fallback, InnerInfo, Inspection, StoredInfo, inspect
     from onnx_autodiff.api.ops import OperatorInfo, ops
     from onnx_autodiff.api.state import initial_state
     from onnx_autodiff.emit.call import Call
@@ -45,6 +45,7 @@ __all__ = [
     "Call",
     "Check",
     "Epoch",
+    "Fallback",
     "FileError",
     "FitOptions",
     "Fitted",
@@ -93,7 +94,7 @@ __all__ = [
 _HOMES = {
     "api.derivatives": ("grad", "hessian", "hvp", "jacobian", "jvp"),
     "api.export": ("export",),
-    "api.inspect": ("InnerInfo", "Inspection", "StoredInfo", "inspect"),
+    "api.inspect": ("Fallback", "InnerInfo", "Inspection", "StoredInfo", "inspect"),
     "api.ops": ("OperatorInfo", "ops"),
     "api.state": ("initial_state",),
     "emit.call": ("Call",),

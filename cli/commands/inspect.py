@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from onnx_autodiff.options.transforms import GradOptions, options_for
+from onnx_autodiff.options.transforms import TARGETS, GradOptions, options_for
 
 from ..options import FILE, flags_of, given, json_option
 from ..render import counted, print_heading, print_json, print_line, print_rows, print_warnings, type_and_shape
 
 if TYPE_CHECKING:
-    from onnx_autodiff.api.inspect import Inspection
+    from onnx_autodiff.api.inspect import Fallback, Inspection
 
 _SHOWN = 30
 _MORE = " (--all lists each one)"
@@ -25,7 +25,7 @@ _MORE = " (--all lists each one)"
 @click.command()
 @click.argument("model", type=FILE)
 @flags_of(GradOptions)
-@click.option("--all", "show_all", is_flag=True, help="List every weight and inner value, without grouping.")
+@click.option("--all", "show_all", is_flag=True, help="List every weight, inner value and node, without grouping.")
 @json_option
 def inspect(model: Path, show_all: bool, as_json: bool, **options: Any) -> None:
     """Show what can be selected in MODEL, and what blocks its gradient."""
@@ -48,7 +48,10 @@ def inspect(model: Path, show_all: bool, as_json: bool, **options: Any) -> None:
     else:
         print_rows([*rows[:3], ("...", "", ""), *rows[-5:]])
         print_line(f"  {_MORE.strip()}")
-    _print_subgraphs(report, options_for("grad", options)["stitch"], show_all)
+    settings = options_for("grad", options)
+    _print_subgraphs(report, settings["stitch"], show_all)
+    if not report.blockers:
+        _print_fallbacks(report, settings["target"], show_all)
     if report.saved_bytes is not None:
         print_heading(f"The backward pass keeps about {report.saved_bytes / 1e6:,.1f} MB of activations.")
     elif not report.blockers:
@@ -67,6 +70,28 @@ def _print_subgraphs(report: Inspection, strategy: str, show_all: bool) -> None:
             shown = names if show_all else names[:4]
             more = f" and {len(names) - len(shown):,} more" if len(shown) < len(names) else ""
             print_line(f"    {verb:10}  {', '.join(shown) or 'nothing'}{more}")
+
+
+def _print_fallbacks(report: Inspection, target: str, show_all: bool) -> None:
+    from onnx_autodiff.targets.target import target_named
+
+    for table in target_named(target).kernels:
+        entries = [entry for entry in report.fallbacks if entry.runtime == table.name]
+        count, runtime = sum(len(entry.nodes) for entry in entries), f"{table.name} ({table.version})"
+        fate = f"{counted(count, 'node') if count else 'no node'} would "
+        fate += "fall back to the CPU" if table.has_cpu else "keep the model from loading"
+        if target != TARGETS[0] or show_all:
+            print_heading(f"On {runtime}, {fate}{':' if count else '.'}")
+            print_rows(_fallback_row(entry, show_all) for entry in entries)
+        elif count:  # Most users of the default target run on a CPU.
+            print_heading(f"On {table.name}, {fate}{_MORE}.")
+
+
+def _fallback_row(entry: Fallback, show_all: bool) -> list[str]:
+    names = list(dict.fromkeys(entry.nodes))
+    shown = ", ".join(names) if show_all or len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more"
+    owner = f"added for {shown}" if entry.added else f"the source's {shown}"
+    return [f"{len(entry.nodes):,} x", entry.operator, entry.reason, owner]
 
 
 def _print_weights(report: Inspection, show_all: bool) -> None:

@@ -23,6 +23,9 @@ from onnx_autodiff.pipeline.summary import Stitching, ValueInfo, describe
 from onnx_autodiff.prepare.select import Catalogue
 from onnx_autodiff.program import Analysis, NothingToDifferentiate
 from onnx_autodiff.shapes.facts import facts_of
+from onnx_autodiff.targets.kernels.fallbacks import Fallback, fallbacks
+
+__all__ = ["Fallback", "InnerInfo", "Inspection", "StoredInfo", "inspect"]
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Inspection:
     values: list[InnerInfo]
     subgraphs: list[Stitching] = field(default_factory=list)
     saved_bytes: int | None = None
+    fallbacks: list[Fallback] = field(default_factory=list)
     blockers: list[Blocker] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -74,7 +78,9 @@ def inspect(model: ModelLike, **options: Unpack[GradOptions]) -> Inspection:
             # Only building the gradient shows what is saved, and what a rule, the strategy or the target declines.
             write_neutral_graph(draft := Draft.of(program, analysis))
             report = replace(report, saved_bytes=draft.activations.saved_bytes() if draft.activations else None)
-            return replace(report, subgraphs=finish(draft)[1].subgraphs)
+            written, summary = finish(draft)
+            untaken = [entry for table in program.target.kernels for entry in fallbacks(written, table)]
+            return replace(report, subgraphs=summary.subgraphs, fallbacks=untaken)
         except NothingToDifferentiate as error:
             return replace(report, blockers=[error.blocker])
         except NotDifferentiableError as error:

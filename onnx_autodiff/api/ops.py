@@ -16,6 +16,7 @@ from onnx_autodiff.prepare import expand  # noqa: F401 (fills the table of expan
 from onnx_autodiff.prepare.expand.registry import EXPANSIONS
 from onnx_autodiff.rules.custom import REGISTERED
 from onnx_autodiff.rules.registry import NO_GRADIENT, RULES
+from onnx_autodiff.targets.kernels.table import Kernels
 from onnx_autodiff.targets.target import target_named
 
 _FLOAT_TYPES = ("float)", "double)", "float16)")
@@ -34,14 +35,29 @@ def ops(target: str = TARGETS[0]) -> list[OperatorInfo]:
     """Every standard operator, then each other one that the table knows.
 
     Args:
-        target: For a target with limits of its own, the status is "kept", "lowered", "folded" or "refused".
+        target: For a target with limits of its own, the status is "kept", "lowered", "folded" or "refused". For
+            WebGPU and OpenVINO, the note also says where the runtime lacks the operator itself.
     """
-    own = target_named(filled(TargetOptions, {"target": target})["target"]).status
+    chosen = target_named(filled(TargetOptions, {"target": target})["target"])
+    own, tables = chosen.status, () if target == TARGETS[0] else chosen.kernels
     names = {schema.name for schema in onnx.defs.get_all_schemas_with_history() if not schema.domain}
     schemas = {name: s for name in names if (s := schema_for(name, NEWEST_OPSET)) is not None and not s.deprecated}
     known = {name for name in (*RULES, *REGISTERED, *EXPANSIONS, *NO_GRADIENT) if not name.startswith(PRIVATE_DOMAIN)}
     listed = sorted({*schemas, *known}, key=lambda name: ("." in name, name))
-    return [OperatorInfo(name, *(own(name) if own else _status(name, schemas.get(name)))) for name in listed]
+
+    def described(name: str) -> OperatorInfo:
+        status, note = own(name) if own else _status(name, schemas.get(name))
+        lacks = [_lack(name, table) for table in tables if name in schemas and name not in ("Constant", "CastLike")]
+        return OperatorInfo(name, status, "; ".join(filter(None, [note, *lacks])))
+
+    return list(map(described, listed))
+
+
+def _lack(name: str, table: Kernels) -> str | None:
+    opsets = table.opsets(name)
+    if not opsets:
+        return f"not on {table.name}"
+    return None if NEWEST_OPSET in opsets else f"on {table.name} up to opset {max(opsets)}"
 
 
 def _status(name: str, schema: onnx.defs.OpSchema | None) -> tuple[str, str]:

@@ -11,6 +11,9 @@ STOPPED = "onnx_autodiff.stopped"  # On an Identity whose output is a constant t
 SPARE_COPY = "onnx_autodiff.spare_copy"  # On a node that copies a weight, which onnxruntime can do without
 TRANSPOSED = "onnx_autodiff.transposed"  # On a node whose output is a value of the source with its axes permuted
 
+# In a node's meta
+HARMLESS = "onnx_autodiff.harmless"  # On an If both of whose branches can run, and give values of the same shapes
+
 # In a value's meta, until the model is converted
 GRADIENT_OF = "onnx_autodiff.gradient_of"  # On a new output, which an Identity makes: the forward value
 

@@ -39,10 +39,10 @@ CHOICES = {
 }
 
 
-def plan_opset(model: ir.Model, chosen: int | None) -> None:
+def plan_opset(model: ir.Model, chosen: int | None, newest: int = NEWEST_OPSET) -> None:
     """Note the opset to write, while the model still has its source's."""
     versions = (root.opset_imports.get("", 0) for root in roots(model))
-    model.meta[_WRITTEN] = chosen or max(PORTABLE_OPSET, *versions), chosen is not None
+    model.meta[_WRITTEN] = chosen or min(max(PORTABLE_OPSET, *versions), newest), chosen is not None
 
 
 def written_opset(model: ir.Model) -> int:

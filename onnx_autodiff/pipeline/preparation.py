@@ -37,7 +37,7 @@ def prepare(edited: Edited, options: Options, command: str = "grad", *, for_refe
     rules, target = custom_rules(options["rules"]), target_named(options["target"])
     if target.opset is not None and options["opset"] not in (None, target.opset):
         raise UsageError(f"{target.title} takes only opset {target.opset}. Leave out --opset.")
-    plan_opset(edited.model, target.opset or options["opset"])
+    plan_opset(edited.model, target.opset or options["opset"], target.newest_opset)
     model = prepare_in_place(edited.model, options["dim"], options["input_shape"])
     if not target.carries_sequences or written_opset(model) < _LOOPS_CARRY_SEQUENCES:
         model.meta[FLAT_TAPES] = True

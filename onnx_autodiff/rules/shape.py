@@ -20,6 +20,7 @@ from onnx_autodiff.emit.arrays import (
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Tensor, op
 from onnx_autodiff.graph.traits import RESHAPES
+from onnx_autodiff.primitives.registry import private
 from onnx_autodiff.primitives.scatter import route_back, unslice
 from onnx_autodiff.rules.registry import Grads, gradient_rule
 
@@ -70,10 +71,25 @@ def slice_(n: Call, g: Tensor) -> Tensor:
 @gradient_rule("Pad", wrt=[0, 2])
 def pad(n: Call, g: Tensor) -> Grads:
     (x, pads), axes, mode = n.inputs[:2], n.optional(3), n.string("mode")
+    if mode != "constant" and x.rank and pads.numbers and min(pads.numbers) >= 0 and (axes is None or axes.numbers):
+        padded = range(x.rank) if axes is None else axes.numbers or ()
+        for axis, before, after in zip(padded, pads.numbers, pads.numbers[len(padded) :]):
+            g = _folded_back(g, axis % x.rank, dim(x, axis), before, mode) if before or after else g
+        return reshape_like(g, x), None
     if mode != "constant":
         return route_back(g, x, lambda positions: op.Pad(positions, pads, None, axes, mode=mode)), None
     fill, is_border = n.optional(2), op.Pad(zeros_like(x), pads, 1, axes)
     return _pad_or_crop(g, -pads, axes), None if fill is None else reshape_like(op.ReduceSum(g * is_border), fill)
+
+
+def _folded_back(g: Tensor, axis: int, size: Tensor, before: int, mode: str) -> Tensor:
+    """Along one axis, each element of the border gives its gradient to the one that it repeats."""
+    places = arange(dim(g, axis)) - before
+    if mode == "reflect":
+        period = op.Max(2 * size - 2, 1)
+        places = op.Min(places % period, period - places % period)
+    places = places % size if mode == "wrap" else op.Min(op.Max(places, 0), size - 1)
+    return private("ScatterAdd", g, places, vector(shape_of(g, 0, axis), size, shape_of(g, axis + 1)), axis=axis)
 
 
 @gradient_rule("CenterCropPad", wrt=[0])

@@ -10,7 +10,9 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_autodiff.errors import Blocker, NotDifferentiableError
+from onnx_autodiff.graph.schemas import NEWEST_OPSET
 from onnx_autodiff.primitives.registry import Forms, lower_primitives
+from onnx_autodiff.targets.kernels.table import Kernels
 
 Pass = Callable[[ir.Model], None]
 
@@ -30,6 +32,8 @@ class Target:
     Attributes:
         title: Its name in a sentence.
         opset: The only one that it takes, if it leaves no choice.
+        newest_opset: The last one that it writes unless the user chooses, or the model needs, a later one.
+        kernels: The tables of what its runtimes take.
         admit: Readies a source before it is differentiated, or refuses one that the target can never take.
         before: Work on the whole graph that needs the primitives.
         forms: Its own ways to say an operator or a primitive. They are tried before the shared lowerings.
@@ -49,6 +53,8 @@ class Target:
 
     title: str
     opset: int | None = None
+    newest_opset: int = NEWEST_OPSET
+    kernels: Sequence[Kernels] = ()
     admit: Sequence[Pass] = ()
     before: Sequence[Pass | Only] = ()
     forms: Forms = field(default_factory=dict)

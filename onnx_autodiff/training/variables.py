@@ -11,7 +11,8 @@ from onnx_autodiff.emit.tensor import Tensor
 from onnx_autodiff.engine.interface import Interface
 from onnx_autodiff.errors import UsageError
 from onnx_autodiff.graph.manifest import Role
-from onnx_autodiff.graph.scopes import name_of
+from onnx_autodiff.graph.marks import HARMLESS
+from onnx_autodiff.graph.scopes import made_by, name_of
 from onnx_autodiff.options.optimizers import SLOTS
 from onnx_autodiff.shapes.facts import Facts
 
@@ -64,6 +65,8 @@ class Variables:
         results = if_else(condition, then, lambda: [before.get(variable, variable.start) for variable in changed])
         for variable, result in zip(changed, results):
             variable.now = result
+            if node := made_by(result.value, "If"):
+                node.meta[HARMLESS] = True
 
     def add_outputs(self) -> None:
         for variable in self._all.values():

@@ -72,4 +72,4 @@ _ROWS = {
     "U=f32": "LayerNormalization",
 }
 
-CUDA = Kernels("the CUDA provider of onnxruntime 1.31.1", _ROWS)
+CUDA = Kernels("CUDA", "onnxruntime-gpu 1.31.1", _ROWS)

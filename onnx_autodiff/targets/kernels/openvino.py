@@ -30,4 +30,4 @@ _ROWS = {
     ),
 }
 
-OPENVINO = Kernels("OpenVINO 2026.5.1", _ROWS, "would not load")
+OPENVINO = Kernels("OpenVINO", "2026.5.1", _ROWS, has_cpu=False)

@@ -26,15 +26,17 @@ class Kernels:
     """What one runtime takes of the standard operators.
 
     Attributes:
-        title: The runtime and its version, for a sentence.
+        name: What users call it.
+        version: The release that the rows were taken from.
         rows: From types, such as `T=f32,f16 Tind=i64`, to the operators that take just those. `Pad:11-22` is Pad in a
             model of these opsets, and a bare name is an operator at every opset.
-        consequence: What any other node does.
+        has_cpu: Whether any other node falls back to the CPU. Otherwise the model does not load.
     """
 
-    title: str
+    name: str
+    version: str
     rows: Mapping[str, str]
-    consequence: str = "would fall back to the CPU"
+    has_cpu: bool = True
 
     @functools.cached_property
     def _by_operator(self) -> Mapping[str, Mapping[int, Constraints]]:

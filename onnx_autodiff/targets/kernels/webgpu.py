@@ -70,5 +70,5 @@ _JSEP = {
     "T=f32,i32,u32": "CumSum:11-13 GatherElements",
 }
 
-WEBGPU = Kernels("onnxruntime's WebGPU provider 0.4.0", _NATIVE)
-JSEP = Kernels("the default build of onnxruntime-web 1.31.1", _JSEP)
+WEBGPU = Kernels("WebGPU", "onnxruntime-ep-webgpu 0.4.0", _NATIVE)
+JSEP = Kernels("JSEP", "the default build of onnxruntime-web 1.31.1", _JSEP)

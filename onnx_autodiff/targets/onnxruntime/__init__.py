@@ -7,6 +7,7 @@ from onnx_autodiff.passes.dce import erase_dead_code
 from onnx_autodiff.passes.declare import declare_inner_values, shield_outputs
 from onnx_autodiff.passes.names import make_names_unique
 from onnx_autodiff.primitives.wait import WAIT
+from onnx_autodiff.targets.kernels.cuda import CUDA
 from onnx_autodiff.targets.onnxruntime.columns import flatten_columns
 from onnx_autodiff.targets.onnxruntime.images import lower_convolutions
 from onnx_autodiff.targets.onnxruntime.pitfalls import avoid_pitfalls
@@ -19,11 +20,13 @@ from onnx_autodiff.targets.onnxruntime.sparse import join_sparse_terms
 from onnx_autodiff.targets.onnxruntime.square_weights import separate_square_weights
 from onnx_autodiff.targets.onnxruntime.transposed_levels import store_levels_transposed
 from onnx_autodiff.targets.onnxruntime.transposed_weights import read_weights_in_place
+from onnx_autodiff.targets.onnxruntime.webgpu_faults import avoid_webgpu_faults
 from onnx_autodiff.targets.opsets import lower_opset, lower_with_opset_forms
 from onnx_autodiff.targets.target import Only, Target
 
 TARGET = Target(
     "onnxruntime",
+    kernels=[CUDA],
     before=[
         Only(join_sparse_terms, ["ScatterAdd", "Unslice"]),
         Only(lower_convolutions, ["ConvWeightGrad"]),
@@ -35,6 +38,7 @@ TARGET = Target(
     },
     lower=lower_with_opset_forms,
     after=[
+        avoid_webgpu_faults,
         make_portable,
         Only(store_levels_transposed, ["DequantizeLinear"]),
         Only(read_weights_in_place, ["Transpose"]),

@@ -7,6 +7,7 @@ from onnx_autodiff.passes.declare import declare_inner_values, shield_outputs
 from onnx_autodiff.passes.names import make_names_unique
 from onnx_autodiff.primitives.broadcast import sum_over_fixed_axes
 from onnx_autodiff.targets import onnxruntime
+from onnx_autodiff.targets.kernels.openvino import OPENVINO
 from onnx_autodiff.targets.onnxruntime.images import lower_convolutions
 from onnx_autodiff.targets.onnxruntime.pitfalls import avoid_pitfalls
 from onnx_autodiff.targets.onnxruntime.portable import make_portable
@@ -18,6 +19,7 @@ from onnx_autodiff.targets.target import Only, Target
 
 TARGET = Target(
     "OpenVINO",
+    kernels=[OPENVINO],
     before=[Only(lower_convolutions, ["ConvWeightGrad"])],
     forms={**onnxruntime.TARGET.forms, f"{PRIVATE_DOMAIN}.SumTo": [sum_over_fixed_axes]},
     lower=lower_with_opset_forms,
