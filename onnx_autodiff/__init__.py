@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from onnx_autodiff import subgraphs
     from onnx_autodiff.api.derivatives import grad, hessian, hvp, jacobian, jvp
     from onnx_autodiff.api.export import export
-    from onnx_autodiff.api.inspect import Fallback, InnerInfo, Inspection, StoredInfo, inspect
+    from onnx_autodiff.api.inspect import InnerInfo, Inspection, StoredInfo, inspect
     from onnx_autodiff.api.ops import OperatorInfo, ops
     from onnx_autodiff.api.state import initial_state
     from onnx_autodiff.emit.call import Call
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from onnx_autodiff.runtime.fit import Fitted, fit
     from onnx_autodiff.runtime.progress import Epoch, Progress
     from onnx_autodiff.runtime.trainer import Trainer
+    from onnx_autodiff.targets.kernels.fallbacks import Fallback
     from onnx_autodiff.verification.report import Check, Report, Status
     from onnx_autodiff.verification.verify import verify
 

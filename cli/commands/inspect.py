@@ -16,7 +16,8 @@ from ..options import FILE, flags_of, given, json_option
 from ..render import counted, print_heading, print_json, print_line, print_rows, print_warnings, type_and_shape
 
 if TYPE_CHECKING:
-    from onnx_autodiff.api.inspect import Fallback, Inspection
+    from onnx_autodiff.api.inspect import Inspection
+    from onnx_autodiff.targets.kernels.fallbacks import Fallback
 
 _SHOWN = 30
 _MORE = " (--all lists each one)"

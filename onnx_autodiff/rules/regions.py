@@ -80,7 +80,8 @@ def max_roi_pool(n: Call, g: Tensor) -> Tensor:
         return [(planes * height + row) * width + op.GatherElements(column, row, axis=1), best]
 
     where, best = map_trips(dim(rois, 0), winners)
-    is_read = reshape_like(best, n.output) > -math.inf  # An empty bin gives 0.
+    # An empty bin gives 0. To OpenVINO, its largest element is the lowest finite number.
+    is_read = reshape_like(best, n.output) > float(best.dtype.min)
     return add_at_positions(n.gate(g, is_read), where, shape_of(x))
 
 

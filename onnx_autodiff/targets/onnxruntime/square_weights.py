@@ -25,7 +25,7 @@ _View = tuple[ir.Value, bool]  # Of a weight, and whether it is transposed
 
 
 def separate_square_weights(model: ir.Model) -> None:
-    """Products that read a weight the other way round get a Clip without bounds, which runtimes fold into a copy."""
+    """Products that read a weight the other way round get a copy of it."""
     nodes = all_nodes(model)
     stored = [value for graph in (model.graph, *graphs_in(nodes)) for value in graph.initializers.values()]
     stored += [node.outputs[0] for node in standard(nodes, "Constant")]
@@ -41,10 +41,15 @@ def separate_square_weights(model: ir.Model) -> None:
             forward = ways[min(ways, key=is_ours)]
             turned.update(node for node, way in ways.items() if way != forward)
     for node in filter(turned.__contains__, nodes):
-        with Builder(model, graph_of(node)).working_for(node, "copy", before=node):
-            copy = op.Clip(Tensor(input_of(node, 1))).value
-        producer_of(copy).metadata_props[SPARE_COPY] = ""
-        node.replace_input_with(1, copy)
+        read_a_copy(node, model)
+
+
+def read_a_copy(product: ir.Node, model: ir.Model) -> None:
+    """Of its second factor. Runtimes fold a Clip without bounds into a new constant, but see through an Identity."""
+    with Builder(model, graph_of(product)).working_for(product, "copy", before=product):
+        copy = op.Clip(Tensor(input_of(product, 1))).value
+    producer_of(copy).metadata_props[SPARE_COPY] = ""
+    product.replace_input_with(1, copy)
 
 
 def _views_of(view: _View, model: ir.Model) -> Iterator[_View]:

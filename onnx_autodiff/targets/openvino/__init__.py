@@ -14,6 +14,7 @@ from onnx_autodiff.targets.onnxruntime.portable import make_portable
 from onnx_autodiff.targets.onnxruntime.signed_levels import shield_signed_levels
 from onnx_autodiff.targets.onnxruntime.square_weights import separate_square_weights
 from onnx_autodiff.targets.openvino.captures import copy_captured_outputs
+from onnx_autodiff.targets.openvino.levels import dequantize_before_products
 from onnx_autodiff.targets.opsets import lower_opset, lower_with_opset_forms
 from onnx_autodiff.targets.target import Only, Target
 
@@ -28,6 +29,7 @@ TARGET = Target(
         make_portable,
         Only(shield_signed_levels, ["QuantizeLinear", "DequantizeLinear"]),
         avoid_pitfalls,
+        dequantize_before_products,
         separate_square_weights,
         lower_opset,
         shield_outputs,

@@ -21,7 +21,7 @@ from onnx_autodiff.shapes.facts import Kind, facts_of
 from onnx_autodiff.targets.kernels.table import FIRST_OPSET
 from onnx_autodiff.targets.kernels.webgpu import JSEP, WEBGPU
 from onnx_autodiff.targets.onnxruntime.webgpu_faults import avoid_webgpu_faults
-from onnx_autodiff.targets.opsets import forms_for
+from onnx_autodiff.targets.opsets.registry import forms_for
 from onnx_autodiff.targets.webgpu.placement import keep_on_device, keep_on_host, on_the_host
 from onnx_autodiff.targets.webgpu.scatters import scatter_densely
 
