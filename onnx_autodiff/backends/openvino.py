@@ -13,7 +13,8 @@ from typing import Any
 from onnx_autodiff.backends.failures import Overrun, RunError, plain_message
 from onnx_autodiff.errors import UsageError
 
-_FLOAT32 = {"INFERENCE_PRECISION_HINT": "f32"}  # Left to itself, it takes bfloat16 on processors that have it.
+# Left to itself, it takes bfloat16 on processors that have it, and quantizes what meets a quantized weight.
+_FLOAT32 = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 _MILLISECONDS_BETWEEN_LOOKS = 100
 
 

@@ -159,6 +159,15 @@ def flip(x: Tensor, axis: int) -> Tensor:
     return op.Slice(x, [-1], [-END], [axis], [-1])
 
 
+def pad_or_crop(x: Tensor, amounts: Tensor, axes: Tensor | None) -> Tensor:
+    """A negative amount cuts. OpenVINO's Pad returns nothing for one that it learns only at run time."""
+    if amounts.numbers is not None:
+        return op.Pad(x, amounts, None, axes)
+    padded, cuts, half = op.Pad(x, op.Max(amounts, 0), None, axes), op.Max(-amounts, 0), count(amounts) // 2
+    axes = arange(half) if axes is None else axes.cast(ir.DataType.INT64)
+    return op.Slice(padded, cuts[:half], op.Gather(shape_of(padded), axes) - cuts[half:], axes)
+
+
 def swap_last_axes(x: Tensor) -> Tensor:
     return move_axis(x, -1, -2)
 

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx_autodiff.edits.record import records_of
 from onnx_autodiff.errors import NotDifferentiableError
 from onnx_autodiff.graph import manifest
+from onnx_autodiff.graph.schemas import written_opset
 from onnx_autodiff.graph.scopes import name_of
 from onnx_autodiff.options.transforms import to_stored
 from onnx_autodiff.pipeline.preparation import MARKS_STOPS
@@ -43,6 +44,8 @@ class Draft:
 def finish(draft: Draft) -> tuple[ir.Model, Summary]:
     program, interface, loss = draft.program, draft.program.interface, draft.program.objective.loss
     convert(program.model, program.target, interface.added)
+    if (opset := program.model.opset_imports[""]) > (planned := written_opset(program.model)):
+        draft.summary.notes.append(f"It is written at opset {opset}. --opset {planned} lists the nodes that need that.")
     ports, step = (tuple(interface.inputs), tuple(interface.outputs)), draft.step.record() if draft.step else None
     terms, edits = loss.records if loss else [], records_of(program.edited.edits)
     manifest.append(program.model, manifest.Transform(program.command, draft.options, *ports, step, terms, edits))

@@ -4,7 +4,17 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_autodiff.emit.arrays import arange, dim, ones_vector, rank_of, reshape, reshape_like, scalar, shape_of, vector
+from onnx_autodiff.emit.arrays import (
+    arange,
+    dim,
+    ones_vector,
+    pad_or_crop,
+    rank_of,
+    reshape,
+    reshape_like,
+    shape_of,
+    vector,
+)
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.checks import checked
 from onnx_autodiff.emit.tensor import Tensor, op
@@ -25,7 +35,7 @@ def dft(n: Call, g: Tensor) -> Tensor:
             if (size <= bins).numbers == [False]:
                 raise Unsupported(f"it {surplus}")
             g = checked(g, size <= bins, f"DFT '{origin_of(n.node)}' {surplus}")
-        back = op.DFT(g, None, scalar(axis), onesided=n.int("onesided")) / length.cast(g.dtype)
+        back = op.DFT(g, None, given_axis, onesided=n.int("onesided")) / length.cast(g.dtype)
         if n.int("onesided"):
             # Each bin stands for its mirror image too, unless it is its own. For an even length, onnxruntime takes
             # the last bin that it is given for such a one.
@@ -35,6 +45,6 @@ def dft(n: Call, g: Tensor) -> Tensor:
     else:
         length = bins = size if given_length is None else reshape(given_length.cast(ir.DataType.INT64), 1)
         spectrum = op.Pad(g, vector(0, length - results), None, axis)
-        back = op.DFT(spectrum, None, scalar(axis), inverse=1) * length.cast(g.dtype)
+        back = op.DFT(spectrum, None, given_axis, inverse=1) * length.cast(g.dtype)
     # The input was cut or padded to the length, and may have had no imaginary part.
-    return reshape_like(op.Pad(back, vector(0, 0, size - bins, dim(x, -1) - 2), None, vector(axis, -1)), x)
+    return reshape_like(pad_or_crop(back, vector(0, 0, size - bins, dim(x, -1) - 2), vector(axis, -1)), x)

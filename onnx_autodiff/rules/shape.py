@@ -7,9 +7,9 @@ import onnx_ir as ir
 
 from onnx_autodiff.emit.arrays import (
     arange,
-    count,
     dim,
     ones_vector,
+    pad_or_crop,
     reshape,
     reshape_like,
     shape_of,
@@ -79,7 +79,7 @@ def pad(n: Call, g: Tensor) -> Grads:
     if mode != "constant":
         return route_back(g, x, lambda positions: op.Pad(positions, pads, None, axes, mode=mode)), None
     fill, is_border = n.optional(2), op.Pad(zeros_like(x), pads, 1, axes)
-    return _pad_or_crop(g, -pads, axes), None if fill is None else reshape_like(op.ReduceSum(g * is_border), fill)
+    return pad_or_crop(g, -pads, axes), None if fill is None else reshape_like(op.ReduceSum(g * is_border), fill)
 
 
 def _folded_back(g: Tensor, axis: int, size: Tensor, before: int, mode: str) -> Tensor:
@@ -98,16 +98,7 @@ def center_crop_pad(n: Call, g: Tensor) -> Tensor:
     axes = vector(n.ints("axes")) if n.has("axes") else arange(shape_of(wanted))
     removed = op.Gather(shape_of(x), axes) - wanted.cast(ir.DataType.INT64)
     before = op.Div(removed, 2)  # Rounded towards zero, as both cropping and padding round.
-    return _pad_or_crop(g, vector(before, removed - before), axes)
-
-
-def _pad_or_crop(g: Tensor, amounts: Tensor, axes: Tensor | None) -> Tensor:
-    """OpenVINO's Pad returns nothing for a negative amount that it learns only at run time."""
-    if amounts.numbers is not None:
-        return op.Pad(g, amounts, None, axes)
-    padded, cuts, half = op.Pad(g, op.Max(amounts, 0), None, axes), op.Max(-amounts, 0), count(amounts) // 2
-    axes = arange(half) if axes is None else axes.cast(ir.DataType.INT64)
-    return op.Slice(padded, cuts[:half], op.Gather(shape_of(padded), axes) - cuts[half:], axes)
+    return pad_or_crop(g, vector(before, removed - before), axes)
 
 
 @gradient_rule("Trilu", wrt=[0])

@@ -17,11 +17,13 @@ from onnx_autodiff.targets.openvino.captures import copy_captured_outputs
 from onnx_autodiff.targets.openvino.levels import dequantize_before_products
 from onnx_autodiff.targets.opsets import lower_opset, lower_with_opset_forms
 from onnx_autodiff.targets.target import Only, Target
+from onnx_autodiff.targets.webgpu.control import select_updates
 
 TARGET = Target(
     "OpenVINO",
     kernels=[OPENVINO],
-    before=[Only(lower_convolutions, ["ConvWeightGrad"])],
+    # onnxruntime's provider for OpenVINO cannot load the If around a step's update.
+    before=[select_updates, Only(lower_convolutions, ["ConvWeightGrad"])],
     forms={**onnxruntime.TARGET.forms, f"{PRIVATE_DOMAIN}.SumTo": [sum_over_fixed_axes]},
     lower=lower_with_opset_forms,
     # `verify` runs the result on onnxruntime too. No Loop becomes a Scan, since OpenVINO's cannot read an outer value.

@@ -77,7 +77,7 @@ def unsqueeze_by_reshape(n: Call) -> Tensor | None:
     if axes.numbers is not None:
         return None
     rank = rank_of(x) + count(axes)
-    is_old = op.ScatterElements(ones_vector(rank), flat(axes) % rank, full(count(axes), 0, INT64))
+    is_old = op.ScatterElements(ones_vector(rank), flat(axes) % op.Max(rank, 1), full(count(axes), 0, INT64))
     return reshape(x, op.Gather(vector(1, shape_of(x)), op.CumSum(is_old, constant(0)) * is_old))
 
 
