@@ -8,6 +8,7 @@ from onnx_autodiff.passes.declare import declare_inner_values, shield_outputs
 from onnx_autodiff.passes.names import make_names_unique
 from onnx_autodiff.primitives.wait import WAIT
 from onnx_autodiff.targets.kernels.cuda import CUDA
+from onnx_autodiff.targets.onnxruntime import openvino_faults
 from onnx_autodiff.targets.onnxruntime.columns import flatten_columns
 from onnx_autodiff.targets.onnxruntime.images import lower_convolutions
 from onnx_autodiff.targets.onnxruntime.pitfalls import avoid_pitfalls
@@ -32,10 +33,7 @@ TARGET = Target(
         Only(lower_convolutions, ["ConvWeightGrad"]),
         Only(flatten_columns, ["If"]),
     ],
-    forms={
-        WAIT: [lambda n: after(*n.inputs)],
-        "IsNaN": [lambda n: n.inputs[0] != n.inputs[0]],  # OpenVINO's overwrites its input.
-    },
+    forms={WAIT: [lambda n: after(*n.inputs)], **openvino_faults.FORMS},
     lower=lower_with_opset_forms,
     after=[
         avoid_webgpu_faults,

@@ -7,7 +7,7 @@ from collections.abc import Container
 
 import onnx_ir as ir
 
-from onnx_autodiff.emit.arrays import shape_of
+from onnx_autodiff.emit.arrays import shape_of, zeros_like
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.rewrite import rewrite
 from onnx_autodiff.emit.tensor import Tensor, op
@@ -23,7 +23,7 @@ _SOMETIMES_IDLE = COPYING | {"Add", "Sub", "Mul", "Div", "Dropout", "Expand", "S
 
 def avoid_pitfalls(model: ir.Model) -> None:
     nodes = all_nodes(model)
-    prone = standard(nodes, "SplitToSequence", "Cast", "CastLike", "Transpose", "Div")
+    prone = standard(nodes, "SplitToSequence", "Cast", "CastLike", "Transpose", "Div", "LayerNormalization")
     for node in standard(prone, "SplitToSequence"):
         if drops_the_axis(Attributes(node, model.opset_imports)):
             node.resize_inputs(1)  # The size can only be 1, and with it ONNX infers a rank that contradicts ours.
@@ -32,6 +32,7 @@ def avoid_pitfalls(model: ir.Model) -> None:
         rewrite(model, [node for node in casts if node.outputs[0] in captured], "shield", _kept)
     if standard(prone, "Transpose"):
         rewrite(model, filter(_ends_in_a_vector, standard(nodes, "MatMul")), "column", _vector_as_column)
+    rewrite(model, standard(prone, "LayerNormalization"), "bias", _with_a_bias)
     readers = {
         reader for node in standard(prone, "Div") if _is_reciprocal(node) for reader in node.outputs[0].consumers()
     }
@@ -82,6 +83,14 @@ def _as_quotient(n: Call) -> Tensor | None:
         if (node := made_by(factor.value, "Div")) and _is_reciprocal(node):
             return x / Tensor(input_of(node, 1))
     return None
+
+
+def _with_a_bias(n: Call) -> list[Tensor] | None:
+    """onnxruntime 1.16 crashes as it loads a LayerNormalization that has more outputs than inputs."""
+    if len(n.outputs) <= len(n.inputs):
+        return None
+    facts = [y.facts for y in n.outputs]
+    return op.LayerNormalization.outputs(facts, *n.inputs, zeros_like(n.inputs[1]), **n.node.attributes)
 
 
 def _kept(cast: Call) -> Tensor:

@@ -19,11 +19,11 @@ from onnx_autodiff.targets.onnxruntime.shape_reads import read_sizes_early
 from onnx_autodiff.targets.onnxruntime.signed_levels import shield_signed_levels
 from onnx_autodiff.targets.onnxruntime.transposed_weights import read_weights_in_place
 from onnx_autodiff.targets.opsets import lower_opset, lower_with_opset_forms
+from onnx_autodiff.targets.pools import pool_and_search, unpool_by_lookup
 from onnx_autodiff.targets.target import Only, Target
 from onnx_autodiff.targets.webgpu import control
 from onnx_autodiff.targets.webgpu.gaps import fill_gaps
 from onnx_autodiff.targets.webgpu.labels import check_labels
-from onnx_autodiff.targets.webgpu.pools import pool_and_search, unpool_by_lookup
 from onnx_autodiff.targets.webgpu.scatters import add_rows_by_product
 from onnx_autodiff.targets.webgpu.volumes import input_grad_by_conv
 
