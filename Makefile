@@ -3,9 +3,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 WEB := examples/browser
+DIGITS := $(WEB)/digits
+CPP := build/cpp-libraries
 SLOW := network or external or exhaustive
 
-.PHONY: demo browser test test-all lint bench models install-mpi install-web
+.PHONY: demo browser test test-all lint bench models install-mpi install-web install-cpp
 .NOTPARALLEL:
 
 # Fine-tunes the published MiniLM, which it downloads, and prints the held-out accuracy before and after.
@@ -20,15 +22,20 @@ demo: $(VENV)/.installed-examples
 
 # Serves a page that trains the same model.
 browser: $(VENV)/.installed-examples install-web
-	$(call digits_step,$(WEB)/digits)
+	$(BIN)/python examples/digits.py $(DIGITS)
+	$(BIN)/onnx-autodiff grad $(DIGITS)/digits.onnx --loss cross-entropy --optimizer adamw \
+		--target webgpu --compact-state -o $(DIGITS)/step.onnx
+	$(BIN)/onnx-autodiff export $(DIGITS)/digits.onnx $(DIGITS)/step.state.safetensors \
+		--weights inputs -o $(DIGITS)/predict.onnx
 	$(BIN)/python -m http.server --bind 127.0.0.1 --directory $(WEB)
 
 # Once the packages are installed, this needs no network.
 test: $(VENV)/.installed-test
 	$(BIN)/pytest -q -n 2 -rfEs -m "not ($(SLOW))"
 
-# Adds the tests that download, the browser, MPI, PyTorch and the rest of the long tables. It needs Chromium and npm.
-test-all: test $(VENV)/.installed-bench install-mpi install-web
+# Adds the tests that download, the browser, MPI, PyTorch and the rest of the long tables. It needs Chromium, npm,
+# CMake, g++ and micromamba.
+test-all: test $(VENV)/.installed-bench install-mpi install-web install-cpp
 	REQUIRE_ALL_TESTS=1 $(BIN)/pytest -q -n 2 -rfEs -m "$(SLOW)"
 
 lint: $(VENV)/.installed-lint
@@ -46,23 +53,25 @@ models: $(VENV)/.installed
 
 install-mpi: $(VENV)/.installed-mpich
 
-install-web: $(WEB)/node_modules/.package-lock.json
+install-web: js/node_modules/.package-lock.json $(WEB)/node_modules/.package-lock.json
+	cd js && npm run --silent build
 
-define digits_step
-	$(BIN)/python examples/digits.py $(1)
-	$(BIN)/onnx-autodiff grad $(1)/digits.onnx --loss cross-entropy --optimizer adamw -o $(1)/step.onnx
-endef
+%/node_modules/.package-lock.json: %/package-lock.json
+	cd $* && npm ci --ignore-scripts --no-audit --no-fund
 
-$(WEB)/node_modules/.package-lock.json: $(WEB)/package-lock.json
-	cd $(WEB) && npm ci --ignore-scripts --no-audit --no-fund
+install-cpp: $(CPP)/conda-meta
+
+$(CPP)/conda-meta:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$(CPP)" --override-channels --channel conda-forge \
+		"onnxruntime-cpp=1.24.2=*cpu" nlohmann_json
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed: pyproject.toml | $(BIN)/python
+$(VENV)/.installed: pyproject.toml setup.py | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
 	touch $@
 
-$(VENV)/.installed-%: pyproject.toml | $(BIN)/python
+$(VENV)/.installed-%: pyproject.toml setup.py | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
 	touch $@ $(VENV)/.installed
