@@ -9,7 +9,10 @@ import pytest
 from tests.support.command import succeeds
 from tests.support.models import EXAMPLES, ROOT
 
-PAGES = ["ci", "conventions", "derivatives", "files", "operators", "performance", "popart", "published-files", "verify"]
+PAGES = [
+    *("ci", "conventions", "derivatives", "files", "operators", "performance", "popart", "published-files"),
+    *("runtimes", "verify"),
+]
 
 
 def run_command(line):
