@@ -36,6 +36,7 @@ class Builder:
         self._prefix: str = outer._prefix if outer else "grad"
         self._built: dict[Hashable, Sequence[ir.Value]] = {}
         self._sizes: dict[Shape, ir.Value] = {}
+        self.placed: list[ir.Node] = []
 
     @property
     def is_in_main_graph(self) -> bool:
@@ -133,6 +134,7 @@ class Builder:
         return node
 
     def place(self, nodes: Sequence[ir.Node]) -> None:
+        self.placed += nodes
         if self._cursor is None:
             self.graph.extend(nodes)
         else:

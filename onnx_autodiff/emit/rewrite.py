@@ -17,8 +17,10 @@ from onnx_autodiff.graph.scopes import is_used
 Replacement = Tensor | Sequence[Tensor | None] | None
 
 
-def rewrite(model: ir.Model, nodes: Iterable[ir.Node], stage: str, replacement: Callable[[Call], Replacement]) -> None:
-    """Replace `nodes`, which are in the order of their graphs. Their outputs stay the same values."""
+def rewrite(
+    model: ir.Model, nodes: Iterable[ir.Node], stage: str, replacement: Callable[[Call], Replacement]
+) -> list[ir.Node]:
+    """Replace `nodes`, which are in the order of their graphs, but keep their outputs. Returns the new nodes."""
     builders: dict[ir.Graph, Builder] = {}
     for node in nodes:
         graph = graph_of(node)
@@ -27,6 +29,7 @@ def rewrite(model: ir.Model, nodes: Iterable[ir.Node], stage: str, replacement: 
             results = replacement(Call(node, model))
         if results is not None:
             _replace(node, [results] if isinstance(results, Tensor) else results, builder)
+    return [node for builder in builders.values() for node in builder.placed if node.graph is not None]
 
 
 def _replace(node: ir.Node, results: Sequence[Tensor | None], builder: Builder) -> None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import onnx_ir as ir
 
-from onnx_autodiff.graph.edit import erase, rewire
-from onnx_autodiff.graph.scopes import is_used, operator_name, subgraphs, walk
+from onnx_autodiff.graph.edit import erase, forget_numbers, rewire
+from onnx_autodiff.graph.scopes import is_used, operator_name, reads, subgraphs, walk
 from onnx_autodiff.graph.validate import callers_first
 
 
@@ -31,6 +33,18 @@ def erase_dead_nodes(graph: ir.Graph) -> None:
     for name, value in list(graph.initializers.items()):
         if not is_used(value) and not value.is_graph_input():
             del graph.initializers[name]
+
+
+def erase_if_unused(values: Iterable[ir.Value]) -> None:
+    """Erase what computed only these values, without a walk over the graph."""
+    pending = list(values)
+    while pending:
+        node = (value := pending.pop()).producer()
+        if node is not None and node.graph is not None and not any(map(is_used, node.outputs)):
+            pending += reads(node)
+            erase(node)
+        elif value.is_initializer() and not is_used(value) and not value.is_graph_input():
+            forget_numbers(value)
 
 
 def _drop_idle_carries(loop: ir.Node, body: ir.Graph) -> ir.Node:

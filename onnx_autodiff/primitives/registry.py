@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import onnx_ir as ir
@@ -14,7 +14,7 @@ from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.rewrite import Replacement, rewrite
 from onnx_autodiff.emit.tensor import Tensor
 from onnx_autodiff.graph.schemas import PRIVATE_DOMAIN
-from onnx_autodiff.graph.scopes import all_nodes, operator_name
+from onnx_autodiff.graph.scopes import all_nodes, operator_name, walk
 from onnx_autodiff.graph.tables import registering
 from onnx_autodiff.shapes.facts import Facts
 from onnx_autodiff.shapes.infer import SHAPE_RULES, ShapeRule, Site
@@ -63,16 +63,19 @@ def guarded_lowering(op_type: str) -> Callable[[_Lowering], _Lowering]:
     return register
 
 
-def lower_primitives(model: ir.Model, forms: Forms | None = None) -> None:
-    """Also apply a target's `forms`. What they write is lowered in turn."""
-    seen: set[ir.Node] = set()
+def lower_primitives(model: ir.Model, forms: Forms | None = None) -> bool:
+    """Also apply a target's `forms`. What they write is lowered in turn. Returns whether anything was written."""
+    operators = {operator.rpartition(".")[2] for operator in forms or ()} | GENERAL.keys()
 
-    def is_due(node: ir.Node) -> bool:
-        return (node.domain == PRIVATE_DOMAIN or operator_name(node) in (forms or ())) and node not in seen
+    def lower(nodes: Iterable[ir.Node]) -> list[ir.Node]:
+        return rewrite(
+            model, [node for node in nodes if node.op_type in operators], "grad", lambda n: lowered(n, forms)
+        )
 
-    while nodes := list(filter(is_due, all_nodes(model))):
-        seen.update(nodes)
-        rewrite(model, nodes, "grad", lambda n: lowered(n, forms))
+    new = first = lower(all_nodes(model))
+    while new:
+        new = lower(walk(new))
+    return bool(first)
 
 
 def lowered(n: Call, forms: Forms | None = None) -> Replacement:

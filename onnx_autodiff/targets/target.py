@@ -58,7 +58,7 @@ class Target:
     admit: Sequence[Pass] = ()
     before: Sequence[Pass | Only] = ()
     forms: Forms = field(default_factory=dict)
-    lower: Callable[[ir.Model, Forms], None] = lower_primitives
+    lower: Callable[[ir.Model, Forms], object] = lower_primitives
     after: Sequence[Pass | Only] = ()
     violations: Callable[[ir.Model], Sequence[Blocker]] | None = None
     status: Callable[[str], tuple[str, str]] | None = None

@@ -5,15 +5,14 @@ It repacks a constant factor once for each address and shape, so a backward prod
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
-from onnx_autodiff.emit.builder import Builder
-from onnx_autodiff.emit.tensor import Tensor, op
+from onnx_autodiff.emit.control import placeholder
 from onnx_autodiff.graph.edit import graph_of
-from onnx_autodiff.graph.marks import SPARE_COPY, is_ours
-from onnx_autodiff.graph.scopes import all_nodes, graphs_in, input_of, operator_name, producer_of, standard
+from onnx_autodiff.graph.marks import ORIGIN, SPARE_COPY, is_ours, origin_of
+from onnx_autodiff.graph.scopes import all_nodes, graphs_in, input_of, operator_name, standard
 from onnx_autodiff.graph.traits import CASTS, DEQUANTIZERS, VIEWS
 from onnx_autodiff.graph.walks import closure
 from onnx_autodiff.shapes.facts import facts_of
@@ -40,16 +39,18 @@ def separate_square_weights(model: ir.Model) -> None:
         if len(set(ways.values())) > 1:
             forward = ways[min(ways, key=is_ours)]
             turned.update(node for node, way in ways.items() if way != forward)
-    for node in filter(turned.__contains__, nodes):
-        read_a_copy(node, model)
+    read_copies(filter(turned.__contains__, nodes))
 
 
-def read_a_copy(product: ir.Node, model: ir.Model) -> None:
-    """Of its second factor. Runtimes fold a Clip without bounds into a new constant, but see through an Identity."""
-    with Builder(model, graph_of(product)).working_for(product, "copy", before=product):
-        copy = op.Clip(Tensor(input_of(product, 1))).value
-    producer_of(copy).metadata_props[SPARE_COPY] = ""
-    product.replace_input_with(1, copy)
+def read_copies(products: Iterable[ir.Node]) -> None:
+    """Of their second factors. Runtimes fold a Clip without bounds into a new constant, but see through an Identity."""
+    for product in products:
+        factor = input_of(product, 1)
+        copy = placeholder(f"{origin_of(product)}/copy/Clip", facts_of(factor))
+        marks = {ORIGIN: origin_of(product), SPARE_COPY: ""}
+        clip = ir.Node("", "Clip", [factor], outputs=[copy], name=copy.name, metadata_props=marks)
+        graph_of(product).insert_before(product, clip)
+        product.replace_input_with(1, copy)
 
 
 def _views_of(view: _View, model: ir.Model) -> Iterator[_View]:

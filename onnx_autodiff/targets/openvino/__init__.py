@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from onnx_autodiff.graph.schemas import PRIVATE_DOMAIN
+from onnx_autodiff.passes.dce import erase_dead_code
 from onnx_autodiff.passes.declare import declare_inner_values, shield_outputs
 from onnx_autodiff.passes.names import make_names_unique
 from onnx_autodiff.primitives.broadcast import sum_over_fixed_axes
@@ -33,6 +34,7 @@ TARGET = Target(
         avoid_pitfalls,
         dequantize_before_products,
         separate_square_weights,
+        erase_dead_code,
         lower_opset,
         shield_outputs,
         copy_captured_outputs,

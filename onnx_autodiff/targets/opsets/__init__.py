@@ -36,22 +36,24 @@ _IR_VERSION_FROM = {"FLOAT8E4M3FN": 9, "UINT4": 10, "FLOAT4E2M1": 11, "FLOAT8E8M
 _WITH_FUNCTIONS, _WITH_OVERLOADS = 8, 10
 
 
-__all__ = ["forms_for", "lower_opset", "lower_with_opset_forms", "relabel"]
+__all__ = ["forms_for", "lower_opset", "lower_with_opset_forms"]
 
 
-def lower_with_opset_forms(model: ir.Model, forms: Forms) -> None:
+def lower_with_opset_forms(model: ir.Model, forms: Forms) -> bool:
     """Lower the primitives, and what the written opset lacks. A target's own forms come first."""
     expansions = {operator: [_expanded] for operator in EXPANSIONS.keys() - CONTROL_FLOW if "." not in operator}
     merged: dict[str, list[Form]] = defaultdict(list)
     for table in (forms, forms_for(written_opset(model)), expansions):
         for operator, more in table.items():
             merged[operator] += more
-    lower_primitives(model, dict(merged))
+    return lower_primitives(model, dict(merged))
 
 
 def lower_opset(model: ir.Model) -> None:
     """Unless the user chose the opset, a model that it cannot hold gets the first one that can."""
-    lower_with_opset_forms(model, {})  # For the nodes that later passes added
+    # Passes have added nodes since the primitives were lowered.
+    if written_opset(model) < model.opset_imports[""] and lower_with_opset_forms(model, {}):
+        erase_dead_code(model)
     remove_identities(model)
     nodes, opset = all_nodes(model), written_opset(model)
     spellings, misfits = _spellings(nodes, model, opset)
@@ -63,13 +65,11 @@ def lower_opset(model: ir.Model) -> None:
         raise TargetError(_blockers(misfits, model, opset), f"opset {written_opset(model)}")
     for node, spelling in (_spellings(nodes, model, opset)[0] if misfits else spellings).items():
         respell(node, spelling)
-    erase_dead_code(model)
-    relabel(model, opset)
+    _relabel(model, opset, nodes)
 
 
-def relabel(model: ir.Model, opset: int) -> None:
+def _relabel(model: ir.Model, opset: int, nodes: list[ir.Node]) -> None:
     """Declare the opset, only the domains in use, and the lowest IR version that holds the model."""
-    nodes = all_nodes(model)
     used = {"", *(node.domain for node in nodes)}
     for root in roots(model):
         root.opset_imports[""] = opset

@@ -15,6 +15,7 @@ from onnx_autodiff.graph.attributes import make_attribute
 from onnx_autodiff.graph.edit import set_inputs
 from onnx_autodiff.graph.schemas import attribute_defaults, attribute_types, schema_for, schema_of
 from onnx_autodiff.graph.tensors import tensor_of
+from onnx_autodiff.passes.dce import erase_if_unused
 from onnx_autodiff.shapes.facts import Kind, facts_of
 
 Schema = onnx.defs.OpSchema
@@ -78,7 +79,9 @@ def respell(node: ir.Node, spelling: Spelling) -> None:
     inputs = list(spelling.inputs)
     while inputs and inputs[-1] is None:
         inputs.pop()
+    settings = [value for value in node.inputs[len(inputs) :] if value is not None]
     set_inputs(node, inputs)
+    erase_if_unused(settings)
     node.attributes.clear()
     node.attributes.update(spelling.attributes)
 
