@@ -96,6 +96,12 @@ FAULTS = {
     "pads that a stride leaves": (conv("pads = [1, 1, 1, 1], strides = [2, 2]"), (1, 2, 4, 4), (3, 2, 3, 3)),
     "two filters for a channel": (conv("group = 2, strides = [1, 1]"), (1, 2, 3, 3), (4, 1, 2, 2)),
     "a reversed CumSum": ("axis = Constant<value = int64 {1}>()  p = Mul(x, w)  y = CumSum(p, axis)", (2, 3), (3,)),
+    "two summed labels": ('y = Einsum<equation = "bi,ijk->bjk">(x, w)', (2, 3), (3, 2, 2)),
+    "a search of two lengths": (
+        "p = Mul(x, w)  a = GlobalMaxPool(x)  b = GlobalMaxPool(p)  y = Add(a, b)",
+        (1, 2, 3, 1),
+        (1, 1, 1, 3),
+    ),
     "one axis": ("y = ConvTranspose<dilations = [1], kernel_shape = [2], pads = [0, 0]>(x, w)", (1, 3, 4), (3, 3, 2)),
 }
 

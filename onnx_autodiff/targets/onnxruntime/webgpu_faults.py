@@ -28,6 +28,7 @@ from onnx_autodiff.graph.edit import graph_of
 from onnx_autodiff.graph.marks import is_ours
 from onnx_autodiff.primitives.registry import Form, lower_primitives
 from onnx_autodiff.shapes.facts import Kind
+from onnx_autodiff.targets.onnxruntime.jsep_sums import avoid_stale_lengths, summing_one_label
 from onnx_autodiff.targets.opsets.layout import resize_every_axis, split_by_sizes
 
 INT64 = ir.DataType.INT64  # No provider moves it, so the CPU does.
@@ -37,6 +38,7 @@ def avoid_webgpu_faults(model: ir.Model) -> None:
     ours = {operator: list(map(_if_ours, forms)) for operator, forms in _FORMS.items()}
     # JSEP reads the size to split from the inner shapes that a source declares, and we drop those.
     lower_primitives(model, ours | {"Split": [split_by_sizes]})
+    avoid_stale_lengths(model)
 
 
 def _if_ours(form: Form) -> Form:
@@ -140,6 +142,7 @@ _FORMS: dict[str, list[Form]] = {
     "Slice": [_with_axes, _backwards_by_gather],
     "CumSum": [_forwards_between_flips],
     "Gather": [_by_flat_indices],
+    "Einsum": [summing_one_label],
     "Identity": [_as_a_view],
     "Where": [_with_a_deeper_condition],
     "Conv": [_with_pads],

@@ -25,6 +25,8 @@ from onnx_autodiff.targets.webgpu import control
 from onnx_autodiff.targets.webgpu.gaps import fill_gaps
 from onnx_autodiff.targets.webgpu.labels import check_labels
 from onnx_autodiff.targets.webgpu.scatters import add_rows_by_product
+from onnx_autodiff.targets.webgpu.searches import search_by_comparing
+from onnx_autodiff.targets.webgpu.uploads import give_uploads_own_buffers
 from onnx_autodiff.targets.webgpu.volumes import input_grad_by_conv
 
 TARGET = Target(
@@ -35,6 +37,7 @@ TARGET = Target(
     forms={
         WAIT: [control.wait_on_device],
         "Size": [lambda n: scalar(count(n.inputs[0]))],  # It has no kernel, so its input would go to the host.
+        "ArgMax": [search_by_comparing],
         "MaxPool": [pool_and_search],
         f"{PRIVATE_DOMAIN}.ConvInputGrad": [input_grad_by_conv],
         f"{PRIVATE_DOMAIN}.Unpool": [unpool_by_lookup],
@@ -50,6 +53,7 @@ TARGET = Target(
         erase_dead_code,
         fill_gaps,
         read_sizes_early,
+        give_uploads_own_buffers,
         erase_dead_code,
         order_sinks,
         shield_outputs,

@@ -8,7 +8,6 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.emit.arrays import flat, shape_of
-from onnx_autodiff.emit.barrier import after
 from onnx_autodiff.emit.builder import Builder
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.control import inline
@@ -20,6 +19,7 @@ from onnx_autodiff.graph.tensors import stored_tensor
 from onnx_autodiff.passes.identities import remove_identities
 from onnx_autodiff.shapes.control import makes_every_trip
 from onnx_autodiff.shapes.facts import Kind, facts_of
+from onnx_autodiff.targets.webgpu.uploads import hidden
 
 _MOVED = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.INT32)
 _MOST_UNROLLED = 20_000  # Nodes, for one Loop
@@ -55,7 +55,7 @@ def wait_on_device(n: Call) -> Tensor:
     if earlier.value.producer() is None and stored_tensor(x.value) is None:
         return x
     if not (x.facts.is_float and earlier.facts.is_float):
-        return after(x, earlier)
+        return hidden(x)  # Stored integers, whose unpacking must not be folded
     nothing = op.Slice.outputs([earlier.facts.shaped(None)], flat(earlier), [0], [0])[0].cast(x.dtype)
     return _viewed_like(op.Concat(flat(x), nothing, axis=0), x)
 

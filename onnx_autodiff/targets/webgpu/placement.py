@@ -13,7 +13,6 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.emit.arrays import reshape, scalar, shape_of
-from onnx_autodiff.emit.barrier import after
 from onnx_autodiff.emit.builder import Builder
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.rewrite import rewrite
@@ -26,6 +25,7 @@ from onnx_autodiff.graph.traits import COMPARISONS, ELEMENTWISE, REARRANGING, RE
 from onnx_autodiff.graph.walks import closure
 from onnx_autodiff.passes.dce import erase_dead_code
 from onnx_autodiff.shapes.facts import Kind, facts_of
+from onnx_autodiff.targets.webgpu.uploads import hidden
 
 FLOAT, DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
 BOOL, INT32, INT64 = ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64
@@ -177,11 +177,7 @@ def _marked(twin: Tensor) -> Tensor:
 
 
 def _uploaded(x: Tensor) -> Tensor:
-    """With its shape hidden on the way, so that onnxruntime gives it a buffer of its own.
-
-    JSEP fills a buffer at once, even if shaders that used it before are still queued.
-    """
-    return _marked(op.Reshape(_marked(after(x, x).cast(INT32)), shape_of(x), allowzero=1))
+    return _marked(op.Reshape(_marked(hidden(x).cast(INT32)), shape_of(x), allowzero=1))
 
 
 def _brought_over(x: Tensor, hosted: Container[ir.Node | None]) -> Tensor:
