@@ -57,10 +57,10 @@ def images():
 
 def recurrent():
     text = (
-        "g (float[5, n, 3] x) => (float[n, 4] y) { all, last = LSTM<hidden_size = 4>(x, w, r)  y = Squeeze(last, a) }"
+        "g (float[12, n, 3] x) => (float[n, 4] y) { all, last = LSTM<hidden_size = 4>(x, w, r)  y = Squeeze(last, a) }"
     )
     source = parse(text, w=random(1, 16, 3), r=random(1, 16, 4), a=[0])
-    return Problem(source, {"x": random(5, 2, 3), "target": labels(4, 2)})
+    return Problem(source, {"x": random(12, 2, 3), "target": labels(4, 2)})
 
 
 def classifier(target, **options):

@@ -54,7 +54,7 @@ def copies(log):
     ("provider", "name"),
     [
         *(("native", name) for name in ("cnn", "large vocabulary", "images", "recurrent", "adamw")),
-        *(("jsep", name) for name in ("small vocabulary", "accumulated")),
+        *(("jsep", name) for name in ("small vocabulary", "recurrent")),
     ],
 )
 def test_a_step_is_right_and_makes_at_most_three_more_copies(provider, name, request):

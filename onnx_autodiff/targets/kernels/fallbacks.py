@@ -28,14 +28,14 @@ class Fallback:
 def fallbacks(model: ir.Model, table: Kernels) -> list[Fallback]:
     """The source's come first. The model's values must have their facts."""
     groups: dict[tuple[bool, str, str], list[str]] = defaultdict(list)
-    harmless = _harmless(model) if table.has_cpu else set()
+    harmless = harmless_nodes(model) if table.has_cpu else set()
     for node, reason in table.gaps(model).items():
         if node not in harmless:
             groups[is_ours(node), operator_name(node), reason].append(origin_of(node))
     return [Fallback(table.name, op, why, added, names) for (added, op, why), names in sorted(groups.items())]
 
 
-def _harmless(model: ir.Model) -> set[ir.Node]:
+def harmless_nodes(model: ir.Model) -> set[ir.Node]:
     """The nodes that onnxruntime folds or removes as it loads, and the arithmetic on sizes that it keeps on the CPU."""
     nodes, found = all_nodes(model), set()
     constants = {x for graph in all_graphs(model) for x in graph.initializers.values() if not x.is_graph_input()}

@@ -37,6 +37,7 @@ TARGET = Target(
     forms={
         WAIT: [control.wait_on_device],
         "Size": [lambda n: scalar(count(n.inputs[0]))],  # It has no kernel, so its input would go to the host.
+        "CastLike": [lambda n: n.inputs[0].cast(n.output.dtype)],  # So that a constant is folded
         "ArgMax": [search_by_comparing],
         "MaxPool": [pool_and_search],
         f"{PRIVATE_DOMAIN}.ConvInputGrad": [input_grad_by_conv],

@@ -12,13 +12,12 @@ from onnx_autodiff.emit.arrays import shape_of
 from onnx_autodiff.emit.builder import Builder
 from onnx_autodiff.emit.tensor import Tensor, op
 from onnx_autodiff.graph.schemas import written_opset
-from onnx_autodiff.graph.scopes import CONTROL_FLOW
-from onnx_autodiff.graph.tensors import stored_tensor
-from onnx_autodiff.graph.traits import SHAPE_READERS
+from onnx_autodiff.graph.scopes import CONTROL_FLOW, behind
 from onnx_autodiff.shapes.facts import Facts, Kind, facts_of
+from onnx_autodiff.targets.kernels.fallbacks import harmless_nodes
 from onnx_autodiff.targets.kernels.webgpu import JSEP
 
-_UNHARMED = CONTROL_FLOW | SHAPE_READERS | {"Identity", "Dropout", "CastLike"}
+_UNHARMED = CONTROL_FLOW | {"Dropout"}  # A body reads what it captures, and onnxruntime removes a Dropout that is off.
 
 
 def hidden(x: Tensor) -> Tensor:
@@ -30,19 +29,20 @@ def hidden(x: Tensor) -> Tensor:
 
 def give_uploads_own_buffers(model: ir.Model) -> None:
     """A node that falls back reads the device's floats through a hidden shape, which its results inherit."""
-    falling, builder = JSEP.gaps(model, written_opset(model)), Builder(model, model.graph)
-    for node in falling:
-        if node.op_type in _UNHARMED or node.graph is not model.graph:
-            continue
+    builder, harmless = Builder(model, model.graph), harmless_nodes(model)
+    falling = JSEP.gaps(model, written_opset(model)).keys() - harmless
+
+    def is_on_the_device(x: ir.Value) -> bool:
+        if (node := behind(x).producer()) is None:
+            return behind(x).is_graph_input() and not falling.issuperset(x.consumers())
+        return node not in falling and node not in harmless
+
+    for node in [node for node in model.graph if node in falling and node.op_type not in _UNHARMED]:
         with builder.working_for(node, "device", before=node):
             for index, x in enumerate(node.inputs):
-                if x is not None and _is_on_the_device(x, falling):
+                if x is not None and _is_an_array_of_floats(facts_of(x)) and is_on_the_device(x):
                     node.replace_input_with(index, hidden(Tensor(x)).value)
 
 
-def _is_on_the_device(x: ir.Value, falling: dict[ir.Node, str]) -> bool:
-    facts, node = facts_of(x), x.producer()
-    is_moved = facts.kind is Kind.TENSOR and facts.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16) and facts.rank != 0
-    if node is None:
-        return is_moved and x.is_graph_input() and any(reader not in falling for reader in x.consumers())
-    return is_moved and stored_tensor(x) is None and (node not in falling or node.op_type == "Identity")
+def _is_an_array_of_floats(facts: Facts) -> bool:
+    return facts.kind is Kind.TENSOR and facts.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16) and facts.rank != 0
