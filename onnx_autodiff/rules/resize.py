@@ -101,5 +101,8 @@ def _resize_rows(n: Call, rows: Tensor, axes: Tensor, entry: Tensor) -> Tensor:
         region = op.Concat(constant([0.0]), start, constant([1.0]), end, axis=0)
     image = op.Unsqueeze(rows, [1, 2]) * full(vector(height, dim(rows, 1)), 1, FLOAT)
     attributes = {**n.node.attributes, "axes": [2, 3], "extrapolation_value": 0.0}
+    if policy == "stretch" and region is None:  # Every runtime can resize without `axes`.
+        both = op.Concat(shape_of(image, 0, 2) if by_sizes else constant([1, 1], both.dtype), both, axis=0)
+        del attributes["axes"]
     resized = op.Resize(image, region, None if by_sizes else both, both if by_sizes else None, **attributes)
     return op.Gather(resized, 0, axis=2)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Container, Hashable, Sequence
 
 import onnx_ir as ir
 
@@ -49,10 +49,11 @@ def _may_hold_its_lengths(n: Call, axes: list[int], opset: int) -> bool:
     return is_prone and x.dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
 
-def _by_another_kernel(n: Call) -> Tensor:
+def _by_another_kernel(n: Call) -> Tensor | None:
     x, axes, operator = n.inputs[0], _axes(n) or [], Operator(n.node.op_type)
     if n.node.op_type in _SEARCHES:
-        return operator(x.cast(ir.DataType.DOUBLE), **n.node.attributes)
+        _, index = op.TopK.outputs(2, x, [1], axis=axes[0], largest=int(n.node.op_type == "ArgMax"))
+        return None if n.int("select_last_index") else index if n.int("keepdims") else op.Squeeze(index, axes)
     units, from_the_end = list(range(len(axes))), [axis % (x.rank or 1) - (x.rank or 0) for axis in axes]
     return op.Squeeze(operator(op.Unsqueeze(x, units), from_the_end, **n.node.attributes), units)
 
@@ -60,15 +61,30 @@ def _by_another_kernel(n: Call) -> Tensor:
 def summing_one_label(n: Call) -> Tensor | None:
     """JSEP's Einsum multiplies by an operand once for each summed label that it has, be that twice or never."""
     terms, result = parse_equation(n.string("equation"))
-    summed = "".join(sorted(set("".join(terms)) - set(result)))
-    is_right = not summed or all(len(set(term) & set(summed)) == 1 for term in terms)
-    if is_right or n.output.dtype != ir.DataType.FLOAT:
+    summed = set("".join(terms)) - set(result)
+    if not summed or ELLIPSIS in summed or all(len(summed.intersection(term)) == 1 for term in terms):
         return None
-    if ELLIPSIS not in summed and all(set(summed) <= set(term) and len(set(term)) == len(term) for term in terms):
-        kept = ["".join(label for label in term if label not in summed) for term in terms]
-        moved = [op.Einsum(x, equation=format_equation([a], b + summed)) for x, a, b in zip(n.inputs, terms, kept)]
-        if all(x.shape for x in moved) and len({(x.shape or ())[-len(summed) :] for x in moved}) == 1:
-            merged = (reshape(x, shape_of(x, 0, -len(summed)), count(x, -len(summed))) for x in moved)
-            return op.Einsum(*merged, equation=format_equation([term + summed[0] for term in kept], result))
-    # It has no kernel for float64.
-    return op.Einsum(*(x.cast(ir.DataType.DOUBLE) for x in n.inputs), **n.node.attributes).cast(n.output.dtype)
+    if len(terms) > 2:
+        needed = _labels(terms[0] + terms[1], among="".join(terms[2:]) + result)
+        first = _einsum(terms[:2], needed, *n.inputs[:2])
+        return _einsum([needed, *terms[2:]], result, first, *n.inputs[2:])
+    shared = _labels(terms[0], among=summed.intersection(terms[-1])) if len(terms) == 2 else ""
+    kept, operands = [_labels(term, among=result) for term in terms], []
+    for x, term, outer in zip(n.inputs, terms, kept):
+        own = _labels(term, among=summed - set(shared))
+        moved = _einsum([term], outer + shared + own, x)
+        operands.append(op.ReduceSum(moved, list(range(-len(own), 0)), keepdims=0) if own else moved)
+    if len(shared) > 1:
+        a, b = (shape_of(x, -len(shared)) for x in operands)
+        if a.value is not b.value:  # One may have been broadcast.
+            operands = [op.Expand(x, op.Where(a == 1, b, a)) for x in operands]
+        operands = [reshape(x, shape_of(x, 0, -len(shared)), count(x, -len(shared))) for x in operands]
+    return _einsum([outer + shared[:1] for outer in kept], result, *operands)
+
+
+def _labels(term: str, among: Container[str]) -> str:
+    return "".join(label for label in dict.fromkeys(term) if label in among)
+
+
+def _einsum(terms: Sequence[str], result: str, *operands: Tensor) -> Tensor:
+    return operands[0] if terms == [result] else op.Einsum(*operands, equation=format_equation(terms, result))

@@ -63,7 +63,8 @@ def _backwards_by_gather(n: Call) -> Tensor | None:
         return None
     for index, axis in enumerate(axes.numbers):
         start, end, step = (bound[index : index + 1].cast(INT64) for bound in (*n.inputs[1:3], steps))
-        x = op.Gather(x, op.Slice(arange(dim(x, axis)), start, end, [0], step), axis=axis)
+        places, is_flip = arange(size := dim(x, axis)), start.numbers == step.numbers == [-1] and end.numbers == [-END]
+        x = op.Gather(x, size - 1 - places if is_flip else op.Slice(places, start, end, [0], step), axis=axis)
     return x
 
 

@@ -27,7 +27,6 @@ from onnx_autodiff.passes.dce import erase_dead_code
 from onnx_autodiff.shapes.facts import Kind, facts_of
 from onnx_autodiff.targets.webgpu.uploads import hidden
 
-FLOAT, DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
 BOOL, INT32, INT64 = ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64
 
 # How many of an operator's first inputs it reads on the device. The rest are settings, which the host reads.
@@ -39,9 +38,8 @@ _OPERANDS = {
 _TWIN = "onnx_autodiff.webgpu.twin"  # In the meta of a node that is on the device whatever it reads
 _TAKING_INDICES = frozenset(["Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"])
 _IN_32_BITS = ELEMENTWISE | COMPARISONS | REARRANGING | {"Gather", "GatherND", "Concat", "Range", "ConstantOfShape"}
-_FOR_SETTINGS = ("Concat", "Gather", "ScatterElements")  # These make the scales of a Resize.
 _ON_BITS: dict[str, Callable[..., Tensor]] = {
-    **{operator: Operator(operator) for operator in (*RESHAPES, *_FOR_SETTINGS, "Cast")},
+    **{operator: Operator(operator) for operator in (*RESHAPES, "Concat", "Gather", "Cast")},
     "Not": lambda bit: 1 - bit,
     "And": op.Mul,
     "Or": op.Add,
@@ -112,16 +110,15 @@ def keep_on_device(model: ir.Model) -> None:
 
 
 def keep_on_host(model: ir.Model) -> None:
-    """What is left on the host is needed there, so it is done in 64 bits, which no provider claims."""
+    """What is left on the host is needed there, so it is done in int64 or on sequences, which no provider claims."""
     hosted = on_the_host(nodes := all_nodes(model))
     logic = [node for node in nodes if node in hosted and is_disposable(node) and node.op_type in _ON_BITS]
     rewrite(model, logic, "host", _on_bits)
 
 
 def _on_bits(n: Call) -> Tensor | None:
-    if n.output.dtype == FLOAT and n.node.op_type in _FOR_SETTINGS:
-        wide = (x.cast(DOUBLE) if x.dtype == FLOAT else x for x in n.inputs)
-        return Operator(n.node.op_type)(*wide, **n.node.attributes).cast(FLOAT)
+    if n.output.facts.is_float and n.node.op_type == "Concat":  # As of the scales of a Resize
+        return op.ConcatFromSequence.outputs([n.output.facts], op.SequenceConstruct(*n.inputs), axis=n.int("axis"))[0]
     if n.inputs[0].dtype != BOOL or n.output.dtype not in (BOOL, INT64):
         return None
     bits = [op.Where(x, constant(1), 0) if x.dtype == BOOL else x for x in n.inputs]
