@@ -12,8 +12,7 @@ from onnx_autodiff.emit.arrays import shape_of
 from onnx_autodiff.emit.builder import Builder
 from onnx_autodiff.emit.tensor import Tensor, op
 from onnx_autodiff.graph.schemas import written_opset
-from onnx_autodiff.graph.scopes import CONTROL_FLOW, behind, made_by
-from onnx_autodiff.graph.tensors import stored_tensor
+from onnx_autodiff.graph.scopes import CONTROL_FLOW, behind, downstream, made_by
 from onnx_autodiff.shapes.facts import Facts, Kind, facts_of
 from onnx_autodiff.targets.kernels.fallbacks import harmless_nodes
 from onnx_autodiff.targets.kernels.webgpu import JSEP
@@ -34,7 +33,7 @@ def give_uploads_own_buffers(model: ir.Model) -> None:
     """A node that falls back reads its operands through a hidden shape, which its results inherit."""
     builder, harmless = Builder(model, model.graph), harmless_nodes(model)
     gaps = JSEP.gaps(model, written_opset(model))
-    falling = gaps.keys() - harmless
+    falling, fed = gaps.keys() - harmless, downstream(model.graph.inputs, model.graph)
 
     def is_on_the_device(x: ir.Value) -> bool:
         if (node := behind(x).producer()) is None:
@@ -44,7 +43,7 @@ def give_uploads_own_buffers(model: ir.Model) -> None:
     def should_hide(x: ir.Value, node: ir.Node) -> bool:
         """Only where that costs no copy: a float is reshaped on the device, and int64 on the host."""
         facts = facts_of(x)
-        if facts.kind is not Kind.TENSOR or facts.rank == 0 or stored_tensor(x) is not None:
+        if facts.kind is not Kind.TENSOR or facts.rank == 0 or x not in fed:
             return False
         if facts.dtype == INT64:
             return facts.content is None and not _is_hidden(x) and facts_of(node.outputs[0]).dtype != INT64
