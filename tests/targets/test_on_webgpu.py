@@ -92,6 +92,7 @@ def conv(settings):
 # The nodes from x to y, the shape of x, and that of the weight w.
 FAULTS = {
     "a backward Slice": ('y = GRU<hidden_size = 1, direction = "reverse">(x, w, w)', (3, 1, 1), (1, 3, 1)),
+    "a Scan of fixed length": ("y = RNN<hidden_size = 2>(x, w, w)", (4, 3, 2), (1, 2, 2)),
     "uneven pads": (conv("pads = [2, 0, 0, 2], strides = [1, 1]"), (1, 2, 4, 4), (3, 2, 3, 3)),
     "pads that a stride leaves": (conv("pads = [1, 1, 1, 1], strides = [2, 2]"), (1, 2, 4, 4), (3, 2, 3, 3)),
     "two filters for a channel": (conv("group = 2, strides = [1, 1]"), (1, 2, 3, 3), (4, 1, 2, 2)),

@@ -21,7 +21,7 @@ from onnx_autodiff.targets.onnxruntime.sparse import join_sparse_terms
 from onnx_autodiff.targets.onnxruntime.square_weights import separate_square_weights
 from onnx_autodiff.targets.onnxruntime.transposed_levels import store_levels_transposed
 from onnx_autodiff.targets.onnxruntime.transposed_weights import read_weights_in_place
-from onnx_autodiff.targets.onnxruntime.webgpu_faults import avoid_webgpu_faults
+from onnx_autodiff.targets.onnxruntime.webgpu_faults import avoid_webgpu_faults, upload_scans_at_once
 from onnx_autodiff.targets.opsets import lower_opset, lower_with_opset_forms
 from onnx_autodiff.targets.target import Only, Target
 
@@ -42,6 +42,7 @@ TARGET = Target(
         Only(read_weights_in_place, ["Transpose"]),
         Only(shield_signed_levels, ["QuantizeLinear", "DequantizeLinear"]),
         Only(scan_where_possible, ["Loop"]),
+        Only(upload_scans_at_once, ["Loop"]),
         avoid_pitfalls,
         separate_square_weights,
         read_sizes_early,

@@ -13,21 +13,26 @@ from onnx_autodiff.emit.arrays import (
     dim,
     flat,
     flip,
+    full,
     product,
     rank_of,
     reshape,
     reshape_like,
     same_shape,
+    scalar,
     shape_of,
 )
+from onnx_autodiff.emit.barrier import after
 from onnx_autodiff.emit.builder import current_builder
 from onnx_autodiff.emit.call import Call
-from onnx_autodiff.emit.rewrite import Replacement
+from onnx_autodiff.emit.control import if_else
+from onnx_autodiff.emit.rewrite import Replacement, rewrite
 from onnx_autodiff.emit.tensor import END, Tensor, op
-from onnx_autodiff.graph.edit import graph_of
+from onnx_autodiff.graph.edit import copy_graph, graph_of
 from onnx_autodiff.graph.marks import is_ours
+from onnx_autodiff.graph.scopes import all_nodes, outermost, standard
 from onnx_autodiff.primitives.registry import Form, lower_primitives
-from onnx_autodiff.shapes.facts import Kind
+from onnx_autodiff.shapes.facts import Facts, Kind
 from onnx_autodiff.targets.onnxruntime.jsep_sums import avoid_stale_lengths, summing_one_label
 from onnx_autodiff.targets.opsets.layout import resize_every_axis, split_by_sizes
 
@@ -39,6 +44,29 @@ def avoid_webgpu_faults(model: ir.Model) -> None:
     # JSEP reads the size to split from the inner shapes that a source declares, and we drop those.
     lower_primitives(model, ours | {"Split": [split_by_sizes]})
     avoid_stale_lengths(model)
+
+
+def upload_scans_at_once(model: ir.Model) -> None:
+    """Put each Scan of a fixed length in an If, as one of any other length already is.
+
+    JSEP would upload its results only when they are read, into buffers that queued shaders still use. An If uploads
+    them as it ends.
+    """
+    scans = [node for node in standard(all_nodes(model), "Scan") if is_ours(node)]
+    rewrite(model, outermost(scans), "scan", _in_a_branch)
+
+
+def _in_a_branch(n: Call) -> list[Tensor] | None:
+    table, results = n.inputs[-1], [y.facts for y in n.outputs]
+    if not isinstance((table.shape or [None])[0], int):
+        return None
+    length = op.Shape.outputs([Facts(INT64, (1,))], after(table, table), end=1)[0]  # Nothing can fold it.
+    return if_else(
+        scalar(length) > 0,
+        lambda: op.Scan.outputs(results, *n.inputs, **{**n.node.attributes, "body": copy_graph(n.graph("body"))}),
+        lambda: [full([0] * (y.rank or 0), 0, y.dtype) for y in results],
+        results,
+    )
 
 
 def _if_ours(form: Form) -> Form:
