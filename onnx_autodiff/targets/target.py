@@ -10,7 +10,10 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_autodiff.errors import Blocker, NotDifferentiableError
+from onnx_autodiff.graph.edit import graph_of
+from onnx_autodiff.graph.marks import origin_of
 from onnx_autodiff.graph.schemas import NEWEST_OPSET
+from onnx_autodiff.graph.scopes import places
 from onnx_autodiff.primitives.registry import Forms, lower_primitives
 from onnx_autodiff.targets.kernels.table import Kernels
 
@@ -81,6 +84,13 @@ class TargetError(NotDifferentiableError):
 
     def __str__(self) -> str:
         return "\n  - ".join([f"cannot write this model for {self.title}:", *map(str, self.blockers)])
+
+
+def blockers_at(reasons: Mapping[ir.Node, str], model: ir.Model, remedy: str) -> list[Blocker]:
+    """The nodes that were made for one node of the source go by its name."""
+    where = places(model)
+    found = (Blocker(origin_of(n), n.op_type, where[graph_of(n)], reason, remedy) for n, reason in reasons.items())
+    return list(dict.fromkeys(found))
 
 
 def target_named(name: str) -> Target:

@@ -31,6 +31,7 @@ LATER = {
     "CumProd": 26,
     "SpaceToDepth.*CRD": 28,
 }
+LAST = {"GlobalLpPool|MaxRoiPool": 21, "Swish<": 24, "QuantizeLinear|DequantizeLinear|Optional": 27}  # For onnxruntime
 
 
 def opset_of(model):
@@ -42,7 +43,10 @@ def assert_right_or_refused(case, opset, shapes="symbolic"):
     try:
         derived = ad.grad(source(case, shapes), wrt=list(case.wrt), of=of, opset=opset)
     except ad.NotDifferentiableError as refusal:
-        assert opset < max((since for words, since in LATER.items() if re.search(words, case.text, re.S)), default=0)
+        since, until = (
+            [n for words, n in table.items() if re.search(words, case.text, re.S)] for table in (LATER, LAST)
+        )
+        assert not max(since, default=11) <= opset <= min(until, default=NEWEST_OPSET)
         assert all(blocker.node.split("_")[0] in case.text for blocker in refusal.blockers)
         return
     assert opset_of(derived) == opset

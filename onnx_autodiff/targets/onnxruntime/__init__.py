@@ -11,6 +11,7 @@ from onnx_autodiff.targets.kernels.cuda import CUDA
 from onnx_autodiff.targets.onnxruntime import openvino_faults
 from onnx_autodiff.targets.onnxruntime.columns import flatten_columns
 from onnx_autodiff.targets.onnxruntime.images import lower_convolutions
+from onnx_autodiff.targets.onnxruntime.late_opsets import refuse_lost_kernels
 from onnx_autodiff.targets.onnxruntime.pitfalls import avoid_pitfalls
 from onnx_autodiff.targets.onnxruntime.portable import make_portable
 from onnx_autodiff.targets.onnxruntime.scans import scan_where_possible
@@ -48,6 +49,7 @@ TARGET = Target(
         read_sizes_early,
         erase_dead_code,
         order_sinks,
+        refuse_lost_kernels,
         lower_opset,
         shield_outputs,
         declare_inner_values,

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import onnx
 import onnx_ir as ir
@@ -16,11 +16,9 @@ import onnx_ir as ir
 from onnx_autodiff.emit.builder import current_builder
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.rewrite import Replacement
-from onnx_autodiff.errors import Blocker, Unsupported
-from onnx_autodiff.graph.edit import graph_of
-from onnx_autodiff.graph.marks import origin_of
+from onnx_autodiff.errors import Unsupported
 from onnx_autodiff.graph.schemas import is_opset_chosen, written_opset
-from onnx_autodiff.graph.scopes import CONTROL_FLOW, all_nodes, graphs_in, places, roots
+from onnx_autodiff.graph.scopes import CONTROL_FLOW, all_nodes, graphs_in, roots
 from onnx_autodiff.passes.dce import erase_dead_code
 from onnx_autodiff.passes.identities import remove_identities
 from onnx_autodiff.prepare.expand.registry import EXPANSIONS
@@ -29,7 +27,7 @@ from onnx_autodiff.shapes.facts import facts_of
 from onnx_autodiff.targets.opsets import elementwise, layout, norms, reductions, scatters  # noqa: F401 (the forms)
 from onnx_autodiff.targets.opsets.registry import forms_for
 from onnx_autodiff.targets.opsets.respell import Spelling, respell, spelled
-from onnx_autodiff.targets.target import TargetError
+from onnx_autodiff.targets.target import TargetError, blockers_at
 
 # Element types are numbered in the order in which they came. Each entry is the first that an IR version brought.
 _IR_VERSION_FROM = {"FLOAT8E4M3FN": 9, "UINT4": 10, "FLOAT4E2M1": 11, "FLOAT8E8M0": 12, "UINT2": 13, "FLOAT6E2M3": 14}
@@ -62,7 +60,8 @@ def lower_opset(model: ir.Model) -> None:
         opset += 1
         left = list(_spellings(left, model, opset)[1])
     if misfits and is_opset_chosen(model):
-        raise TargetError(_blockers(misfits, model, opset), f"opset {written_opset(model)}")
+        blockers = blockers_at(misfits, model, f"Give --opset {opset} or later")
+        raise TargetError(blockers, f"opset {written_opset(model)}")
     for node, spelling in (_spellings(nodes, model, opset)[0] if misfits else spellings).items():
         respell(node, spelling)
     _relabel(model, opset, nodes)
@@ -107,9 +106,3 @@ def _spellings(
         except Unsupported as error:
             misfits[node] = str(error)
     return spellings, misfits
-
-
-def _blockers(misfits: Mapping[ir.Node, str], model: ir.Model, sufficient: int) -> list[Blocker]:
-    where, remedy = places(model), f"Give --opset {sufficient} or later"
-    found = (Blocker(origin_of(n), n.op_type, where[graph_of(n)], reason, remedy) for n, reason in misfits.items())
-    return list(dict.fromkeys(found))

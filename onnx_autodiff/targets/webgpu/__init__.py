@@ -12,6 +12,7 @@ from onnx_autodiff.passes.declare import declare_inner_values, shield_outputs
 from onnx_autodiff.passes.names import make_names_unique
 from onnx_autodiff.primitives.wait import WAIT
 from onnx_autodiff.targets.kernels.webgpu import JSEP, WEBGPU
+from onnx_autodiff.targets.onnxruntime.late_opsets import refuse_lost_kernels
 from onnx_autodiff.targets.onnxruntime.pitfalls import avoid_pitfalls
 from onnx_autodiff.targets.onnxruntime.portable import make_portable
 from onnx_autodiff.targets.onnxruntime.schedule import order_sinks
@@ -59,6 +60,7 @@ TARGET = Target(
         order_sinks,
         shield_outputs,
         control.copy_on_device,
+        refuse_lost_kernels,
         lower_opset,
         declare_inner_values,
         make_names_unique,
