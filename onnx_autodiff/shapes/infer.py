@@ -75,7 +75,7 @@ def infer_node(node: ir.Node, model: ir.Model) -> None:
         known = None  # This node fails for these inputs, which is harmless in a branch that they never take.
     results = [known] if isinstance(known, Facts) else list(known or ())
     if len(results) < len(node.outputs):
-        answers = ask_onnx(node, site.given, model)
+        answers = ask_onnx(node, site.given, model.opset_imports)
         results += [answer or _guess(value, site) for value, answer in zip(node.outputs, answers)][len(results) :]
     for value, facts in zip(node.outputs, results):
         _record(value, facts)

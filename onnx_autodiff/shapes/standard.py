@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -16,21 +16,21 @@ from onnx_autodiff.shapes.facts import Facts, Kind, of_type
 _FAILURES = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError)
 
 
-def ask_onnx(node: ir.Node, inputs: Sequence[Facts | None], model: ir.Model) -> list[Facts | None]:
+def ask_onnx(node: ir.Node, inputs: Sequence[Facts | None], opsets: Mapping[str, int]) -> list[Facts | None]:
     """The facts of each output, or None where ONNX does not even know the type."""
-    schema = schema_of(node, model.opset_imports)
+    schema = schema_of(node, opsets)
     if schema is None or subgraphs(node):
         return [None] * len(node.outputs)
     present = {f"in{index}": facts for index, facts in enumerate(inputs) if facts is not None}
     proto = anonymous(node, (a for a in node.attributes.values() if a.name in schema.attributes))
-    opsets = [onnx.helper.make_opsetid(domain, version) for domain, version in model.opset_imports.items()]
+    imports = [onnx.helper.make_opsetid(domain, version) for domain, version in opsets.items()]
     symbols: dict[Dim, str] = {}
     # If the shapes do not fit the node, the types alone still decide the results' types.
     for known in (present, {name: Facts(facts.dtype, kind=facts.kind) for name, facts in present.items()}):
         types = {name: _type_proto(facts, symbols) for name, facts in known.items()}
         data = {name: _tensor_proto(facts) for name, facts in known.items() if _is_constant(facts)}
         try:
-            answers = onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=opsets)
+            answers = onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=imports)
         except _FAILURES:
             continue
         dims = {name: dim for dim, name in symbols.items()}

@@ -86,6 +86,9 @@ def test_steps(openvino, name):
         ("y = Gemm<transB = 1>(x, w)", (16, 16), (3, 16)),
         ("t = Transpose(w)  y = MatMul(x, t)", (16, 16), (2, 3, 16)),
         ("y = Conv<pads = [1, 1, 1, 1], group = 2>(x, w)", (16, 8, 3, 3), (2, 16, 5, 5)),
+        ('y = Einsum<equation = "ni,oi->no">(x, w)', (16, 16), (3, 16)),
+        ("v = Abs(w)  y = Conv(x, v)", (16, 16, 1, 1), (2, 16, 5, 5)),
+        ("i = Constant<value_int = 1>()  v = Gather(w, i)  y = Gemm(x, v)", (3, 16, 16), (3, 16)),
         ("y = ConvTranspose(x, w)", (16, 16, 1, 1), (2, 16, 5, 5)),
     ],
 )
@@ -93,6 +96,23 @@ def test_the_default_target_keeps_a_square_weight_from_its_transpose(openvino, n
     model = parse(f"g (float{list(x)} x) => (float{list(x)} y) {{ {node} }}", w=random(*weight))
     derived, feeds = ad.grad(model, wrt="x"), {"x": random(*x), "y_grad": random(*x, seed=1)}
     assert_close(openvino.run(derived, feeds), run(derived, feeds))
+
+
+@pytest.mark.external
+@pytest.mark.parametrize("stitch", ["safe-add-fwd-outputs", "recompute-minimal"])
+@pytest.mark.parametrize("wrt", ["x", "@weights"])
+def test_a_recurrence_with_square_weights(openvino, wrt, stitch):
+    layer = "g (float[4, 3, 8] x) => (float[4, 1, 3, 8] y) { y = RNN<hidden_size = 8>(x, w, r) }"
+    feeds = {"x": random(4, 3, 8), "y_grad": random(4, 1, 3, 8)}
+    model = parse(layer, w=random(1, 8, 8) / 3, r=random(1, 8, 8, seed=1) / 3)
+    assert_right_for_both_targets(openvino, model, feeds, wrt=wrt, stitch=stitch)
+    loop = """g (float[3, 8] x) => (float[3, 8] y) { y = Loop(trips, on, x) <body = b (int64 i, bool c, float[3, 8] s)
+        => (bool d, float[3, 8] t) { d = Identity(c)  p = Gemm(s, w)  t = Tanh(p) }> }"""
+    model, feeds = (
+        parse(loop, w=random(8, 8) / 3, trips=4, on=True),
+        {"x": random(3, 8), "y_grad": random(3, 8, seed=1)},
+    )
+    assert_right_for_both_targets(openvino, model, feeds, wrt=wrt, stitch=stitch)
 
 
 @pytest.mark.external

@@ -139,6 +139,30 @@ def test_axes_that_come_at_run_time(operator, keeps, is_idle):
         assert_same(run(oldest, feeds), run(usual, feeds))
 
 
+@pytest.mark.parametrize(
+    ("types", "nodes", "x"),
+    [
+        (
+            "float[1, 1, 5, 5]",
+            f"y = {pool}<kernel_shape = [2, 2], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1>(x)",
+            random(1, 1, 5, 5),
+        )
+        for pool in ("MaxPool", "AveragePool")
+    ]
+    + [
+        ("double[2, 3]", "y = MatMul(x, square)", random(2, 3, dtype=np.float64)),
+        ("float16[1]", "y = Pow(x, odd)", np.float16([-1])),
+        ("float[2]", "y = Unsqueeze(x, none)", random(2)),
+    ],
+)
+def test_what_opset_11_would_change_or_cannot_run(types, nodes, x):
+    stored = {"square": random(3, 3, dtype=np.float64), "odd": 2049, "none": np.int64([])}
+    model = parse(f"g ({types} x) => ({types.partition('[')[0]}[] y) {{ {nodes} }}", 22, **stored)
+    feeds = {"x": x, "y_grad": (y := run(model, x=x)["y"])}
+    results = run(ad.grad(model, wrt="x", opset=11), feeds)
+    assert_same(results, run(ad.grad(model, wrt="x"), feeds) | {"y": y})
+
+
 def test_a_refusal_names_the_node_and_the_opset_that_would_do(tmp_path):
     text = 'g (float[n, 4] x) => (float[n, 6] y) { [edge] y = Pad<mode = "wrap">(x, pads) }'
     path = write(parse(text, pads=[0, 1, 0, 1]), tmp_path / "m.onnx")

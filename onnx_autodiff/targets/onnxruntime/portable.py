@@ -10,6 +10,7 @@ from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.rewrite import rewrite
 from onnx_autodiff.emit.tensor import END, Operator, Tensor, op
 from onnx_autodiff.graph.marks import is_ours
+from onnx_autodiff.graph.schemas import written_opset
 from onnx_autodiff.graph.scopes import all_nodes, standard, subgraphs
 from onnx_autodiff.graph.traits import COPYING, PICKING, VIEWS
 from onnx_autodiff.shapes.facts import Kind, facts_of
@@ -43,7 +44,7 @@ def make_portable(model: ir.Model) -> None:
 
 def _is_overestimated(pool: ir.Node, model: ir.Model) -> bool:
     """ONNX's inference can count windows that the kernel drops, and a gradient of the true size then fails to load."""
-    inferred = ask_onnx(pool, Site(pool, model).given, model)[0]
+    inferred = ask_onnx(pool, Site(pool, model).given, {"": written_opset(model)})[0]
     pairs = zip((inferred and inferred.shape) or (), facts_of(pool.outputs[0]).shape or ())
     return any(isinstance(theirs, int) and isinstance(ours, int) and theirs > ours for theirs, ours in pairs)
 

@@ -11,7 +11,7 @@ from onnx_autodiff.emit.rewrite import rewrite
 from onnx_autodiff.emit.tensor import Tensor, constant, op
 from onnx_autodiff.graph.edit import erase, redirect
 from onnx_autodiff.graph.marks import is_ours
-from onnx_autodiff.graph.scopes import all_nodes, input_of, is_used, made_by, operator_name, standard, subgraphs
+from onnx_autodiff.graph.scopes import all_nodes, behind, input_of, is_used, made_by, operator_name, standard, subgraphs
 from onnx_autodiff.passes.dce import erase_dead_nodes
 from onnx_autodiff.shapes.control import makes_every_trip, outer_unknowns
 from onnx_autodiff.shapes.dims import Dim
@@ -38,7 +38,9 @@ def _as_scan(n: Call) -> list[Tensor] | None:
     body, trips, initial = n.graph("body"), scalar(n.inputs[0]), [Tensor(v) for v in n.node.inputs[2:] if v is not None]
     (length,) = as_shape(trips.facts) or (None,)
     reads = [(node, *found) for node in body if length and (found := _row_read(node, body, length))]
-    if not reads or facts_of(body.inputs[0]).rank:
+    rows = {node.outputs[0] for node, _, _ in reads}
+    relayed = {index for index in range(len(initial)) if behind(body.outputs[1 + index]) in rows}
+    if not reads or facts_of(body.inputs[0]).rank or not all(initial[index].facts.is_float for index in relayed):
         return None
     for node, _, _ in reads:
         body.inputs.append(row := placeholder("row", facts_of(node.outputs[0])))
@@ -51,7 +53,9 @@ def _as_scan(n: Call) -> list[Tensor] | None:
 
     def step(*arguments: Tensor) -> list[Tensor]:
         trip = arguments[-1] if counter else constant(0)
-        return inline(body, [trip, constant(True), *arguments[: len(body.inputs) - 2]])[1:]
+        _, *given = inline(body, [trip, constant(True), *arguments[: len(body.inputs) - 2]])
+        # OpenVINO would overwrite a row that is carried on as it is. It sees through an Identity, but not a Clip.
+        return [op.Clip(x) if index in relayed else x for index, x in enumerate(given)]
 
     def scan() -> list[Tensor]:
         inputs = [placeholder("scanned", facts_of(value)) for value in (*body.inputs[2:], *counter)]

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from onnx_autodiff.emit.arrays import full, shape_of
+from onnx_autodiff.emit.arrays import full, shape_of, widened
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Operator, Tensor, constant, op
 from onnx_autodiff.targets.opsets.registry import before
@@ -58,8 +58,11 @@ def extreme_of_integers(n: Call) -> Tensor | None:
 
 
 @before(12, "Clip")
-def clip_of_integers(n: Call) -> Tensor | None:
-    return None if n.output.facts.is_float else clip_by_extremes(n)
+def clip_in_other_types(n: Call) -> Tensor | None:
+    """The standard had no integers, and onnxruntime has no float64 there."""
+    if n.output.dtype == ir.DataType.DOUBLE and len(n.inputs) == 1:
+        return op.Min(n.inputs[0], math.inf)  # Still a copy
+    return None if n.output.dtype in (FLOAT, ir.DataType.FLOAT16) else clip_by_extremes(n)
 
 
 def clip_by_extremes(n: Call) -> Tensor:
@@ -76,7 +79,10 @@ def relu_of_integers(n: Call) -> Tensor | None:
 @before(12, "Pow")
 def power_in_one_type(n: Call) -> Tensor | None:
     base, exponent = n.inputs
-    return op.Pow(base, exponent.cast(base.dtype)) if base.facts.is_float and exponent.dtype != base.dtype else None
+    if not base.facts.is_float or exponent.dtype == base.dtype:
+        return None
+    wide = widened(base)  # Half precision would round an odd exponent to an even one.
+    return op.Pow(wide, exponent.cast(wide.dtype)).cast(base.dtype)
 
 
 @before(14, "Add", "Sub", "Mul", "Div")

@@ -75,7 +75,7 @@ def split_by_slices(n: Call) -> list[Tensor] | None:
 def unsqueeze_by_reshape(n: Call) -> Tensor | None:
     x, axes = n.inputs
     if axes.numbers is not None:
-        return None
+        return None if axes.numbers else x
     rank = rank_of(x) + count(axes)
     is_old = op.ScatterElements(ones_vector(rank), flat(axes) % op.Max(rank, 1), full(count(axes), 0, INT64))
     return reshape(x, op.Gather(vector(1, shape_of(x)), op.CumSum(is_old, constant(0)) * is_old))
