@@ -39,6 +39,8 @@ export class Session {
     const held = resident.filter(([, type]) => provider && HELD_BY_WEBGPU.includes(type));
     const preferredOutputLocation = Object.fromEntries(held.map(([output]) => [output, "gpu-buffer" as const]));
     const inner = await ort.InferenceSession.create(proto.bytes, {
+      // The default build uploads a CPU's result into a buffer that queued shaders still use. This mode shares none.
+      ...(provider && { executionMode: "parallel" as const }),
       ...options,
       externalData,
       preferredOutputLocation,

@@ -13,6 +13,7 @@ from onnx_autodiff.emit.packing import pack, unpack
 from onnx_autodiff.emit.tensor import Tensor, constant, op
 from onnx_autodiff.engine.host import Host, append_output, output_at
 from onnx_autodiff.graph.edit import graph_of, rewire
+from onnx_autodiff.graph.marks import TAPE
 from onnx_autodiff.graph.randomness import is_random
 from onnx_autodiff.graph.scopes import made_by, name_of, reads
 from onnx_autodiff.graph.traits import SHAPE_READERS
@@ -132,6 +133,7 @@ class LoopHost(Host):
             empty, position = nothing(), self.carry_count
         final = facts.shaped(unknown_shape(1)) if facts.kind is Kind.TENSOR else facts
         before, after = (placeholder(f"{name_of(x.value)}/tape", known) for known in (facts, final))
+        before.meta[TAPE] = True
         self.graph.inputs.append(before)
         with Builder(self.model, self.graph).active():
             add_output(self.graph, append(Tensor(before), x).value, self.model, 1 + position)

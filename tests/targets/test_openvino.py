@@ -142,5 +142,7 @@ def test_control_flow(openvino):
             t = Concat<axis = 0>(v, s) }> }"""
     feeds = {"x": random(2), "trips": np.array(3), "y_grad": random(16)}
     assert_right_for_both_targets(openvino, parse(text, on=True, zero=0), feeds)
+    with pytest.raises(ad.NotDifferentiableError, match="second derivative"):
+        ad.hvp(parse(text, on=True, zero=0), target="openvino")
     for name in ("loop", "branch"):
         ad.verify(EXAMPLES / f"{name}.onnx", target="openvino").raise_for_failure()

@@ -15,6 +15,7 @@ from onnx_autodiff.targets.onnxruntime.portable import make_portable
 from onnx_autodiff.targets.onnxruntime.signed_levels import shield_signed_levels
 from onnx_autodiff.targets.onnxruntime.square_weights import separate_square_weights
 from onnx_autodiff.targets.openvino.captures import copy_captured_outputs
+from onnx_autodiff.targets.openvino.carries import refuse_taped_tangents
 from onnx_autodiff.targets.openvino.levels import dequantize_before_products
 from onnx_autodiff.targets.opsets import lower_opset, lower_with_opset_forms
 from onnx_autodiff.targets.target import Only, Target
@@ -23,8 +24,11 @@ from onnx_autodiff.targets.webgpu.control import select_updates
 TARGET = Target(
     "OpenVINO",
     kernels=[OPENVINO],
-    # onnxruntime's provider for OpenVINO cannot load the If around a step's update.
-    before=[select_updates, Only(lower_convolutions, ["ConvWeightGrad"])],
+    before=[
+        Only(refuse_taped_tangents, ["Loop"]),
+        select_updates,  # onnxruntime's provider for OpenVINO cannot load the If around a step's update.
+        Only(lower_convolutions, ["ConvWeightGrad"]),
+    ],
     forms={**onnxruntime.TARGET.forms, f"{PRIVATE_DOMAIN}.SumTo": [sum_over_fixed_axes]},
     lower=lower_with_opset_forms,
     # `verify` runs the result on onnxruntime too. No Loop becomes a Scan, since OpenVINO's cannot read an outer value.
