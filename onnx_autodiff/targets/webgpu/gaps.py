@@ -21,13 +21,14 @@ from onnx_autodiff.shapes.facts import Kind, facts_of
 from onnx_autodiff.targets.kernels.table import FIRST_OPSET
 from onnx_autodiff.targets.kernels.webgpu import JSEP, WEBGPU
 from onnx_autodiff.targets.onnxruntime.webgpu_faults import avoid_webgpu_faults
+from onnx_autodiff.targets.opsets.elementwise import clip_by_extremes
 from onnx_autodiff.targets.opsets.registry import forms_for
 from onnx_autodiff.targets.webgpu.placement import keep_on_device, keep_on_host, on_the_host
 from onnx_autodiff.targets.webgpu.scatters import scatter_densely
 
 BOOL, FLOAT, FLOAT16 = ir.DataType.BOOL, ir.DataType.FLOAT, ir.DataType.FLOAT16
 
-FORMS: dict[str, Form] = {"ScatterElements": scatter_densely}
+FORMS: dict[str, Form] = {"Clip": clip_by_extremes, "ScatterElements": scatter_densely}
 _form = functools.partial(registering, FORMS)
 
 
@@ -98,13 +99,6 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
 @_form(_FORMULAS)
 def _by_formula(n: Call) -> Tensor:
     return _FORMULAS[n.node.op_type](*n.inputs)
-
-
-@_form(["Clip"])
-def clip(n: Call) -> Tensor:
-    x, low, high = n.inputs[0], n.optional(1), n.optional(2)
-    x = x if low is None else op.Max(x, low)
-    return x if high is None else op.Min(x, high)
 
 
 @_form(["Mod"])
