@@ -14,6 +14,7 @@ from onnx_autodiff.errors import AutodiffError
 
 from .commands.derive import grad, hessian, hvp, jacobian, jvp
 from .commands.export import export
+from .commands.finetune import evaluate, finetune
 from .commands.fit import fit
 from .commands.inspect import inspect
 from .commands.ops import ops
@@ -22,12 +23,13 @@ from .render import print_error, print_error_json
 
 BAD_USAGE, BUG, INTERRUPTED = 2, 70, 130
 
-_RUNNING_MODELS = {"verify", "--verify", "fit"}
+_COMMANDS = (finetune, evaluate, grad, verify, inspect, fit, export, jvp, hvp, jacobian, hessian, ops)
+_RUNNING_MODELS = {"verify", "--verify", "fit", "finetune", "evaluate"}
 
 _debug = click.option("--debug", is_flag=True, expose_value=False, help="Show a traceback on failure.")
 
 
-@click.group(commands=list(map(_debug, (grad, verify, inspect, fit, export, jvp, hvp, jacobian, hessian, ops))))
+@click.group(commands=list(map(_debug, _COMMANDS)))
 @click.version_option(package_name="onnx-autodiff")
 @_debug
 def command() -> None:

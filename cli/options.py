@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,11 +17,15 @@ FILE = click.Path(path_type=Path)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document on standard output.")
 
 
-def flags_of(kind: type, required: Container[str] = ()) -> Callable[[_Command], _Command]:
-    """They hand on the text as it was typed, which the library then checks as it does any keyword."""
+def flags_of(kind: type, required: Container[str] = (), first: Sequence[type] = ()) -> Callable[[_Command], _Command]:
+    """They hand on the text as it was typed, which the library then checks as it does any keyword.
+
+    The help lists the options of the `first` kinds before the others.
+    """
+    options = {name: option for part in (*first, kind) for name, option in declared(part).items()}
 
     def decorate(command: _Command) -> _Command:
-        for option in reversed([option for option in declared(kind).values() if not option.is_python_only]):
+        for option in reversed([option for option in options.values() if not option.is_python_only]):
             command = _flag(option, option.name in required)(command)
         return command
 

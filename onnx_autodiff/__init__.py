@@ -30,12 +30,15 @@ if TYPE_CHECKING:
     from onnx_autodiff.graph.save import save
     from onnx_autodiff.options.running import FitOptions, TrainerOptions, VerifyOptions
     from onnx_autodiff.options.transforms import GradOptions, HessianOptions, HvpOptions, JacobianOptions, JvpOptions
+    from onnx_autodiff.options.tuning import EvaluateOptions, FinetuneOptions
     from onnx_autodiff.pipeline.summary import Stitching, ValueInfo
     from onnx_autodiff.rules.custom import gradient_rule
     from onnx_autodiff.runtime.fit import Fitted, fit
     from onnx_autodiff.runtime.progress import Epoch, Progress
     from onnx_autodiff.runtime.trainer import Trainer
     from onnx_autodiff.targets.kernels.fallbacks import Fallback
+    from onnx_autodiff.tuning.evaluate import Evaluation, evaluate
+    from onnx_autodiff.tuning.finetune import Tuned, finetune
     from onnx_autodiff.verification.report import Check, Report, Status
     from onnx_autodiff.verification.verify import verify
 
@@ -46,8 +49,11 @@ __all__ = [
     "Call",
     "Check",
     "Epoch",
+    "EvaluateOptions",
+    "Evaluation",
     "Fallback",
     "FileError",
+    "FinetuneOptions",
     "FitOptions",
     "Fitted",
     "GradOptions",
@@ -68,12 +74,15 @@ __all__ = [
     "Tensor",
     "Trainer",
     "TrainerOptions",
+    "Tuned",
     "Unsupported",
     "UsageError",
     "ValueInfo",
     "VerificationError",
     "VerifyOptions",
+    "evaluate",
     "export",
+    "finetune",
     "fit",
     "grad",
     "gradient_rule",
@@ -104,11 +113,14 @@ _HOMES = {
     "graph.save": ("save",),
     "options.running": ("FitOptions", "TrainerOptions", "VerifyOptions"),
     "options.transforms": ("GradOptions", "HessianOptions", "HvpOptions", "JacobianOptions", "JvpOptions"),
+    "options.tuning": ("EvaluateOptions", "FinetuneOptions"),
     "pipeline.summary": ("Stitching", "ValueInfo"),
     "rules.custom": ("gradient_rule",),
     "runtime.fit": ("Fitted", "fit"),
     "runtime.progress": ("Epoch", "Progress"),
     "runtime.trainer": ("Trainer",),
+    "tuning.evaluate": ("Evaluation", "evaluate"),
+    "tuning.finetune": ("Tuned", "finetune"),
     "verification.report": ("Check", "Report", "Status"),
     "verification.verify": ("verify",),
 }

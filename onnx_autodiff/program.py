@@ -74,6 +74,7 @@ class Analysis:
     activity: Activity
     skipped: dict[ir.Value, str]
     undecayed: list[ir.Value]
+    rate_scales: dict[ir.Value, float]
     blockers: list[Blocker]
     warnings: list[str]
 

@@ -68,7 +68,7 @@ export function signatureOf({ metadata, inputs, subject }: Model): Signature {
   const following = new Map(ports("next state").map((port) => [port.value, port.name]));
   const optimizer = new Map(ports("optimizer state").map((port) => [port.name, port.value]));
   const labels = (record.terms ?? []).flatMap(({ target, class_axis: axis, padding }, index) => {
-    const scores = /^(.*)=(cross-entropy|causal-lm)\*[^*]*$/.exec(record.options.loss[index])?.[1];
+    const scores = /^(.*)=(cross-entropy|causal-lm|focal|dice)\*[^*]*$/.exec(record.options.loss[index])?.[1];
     return scores ? [{ target, scores, axis, padding }] : [];
   });
   return {

@@ -7,6 +7,7 @@ import { KEY, type Signature } from "./signature.js";
 import { filled, type HostTensor, type Type } from "./tensors.js";
 
 const FORMAT = 2;
+const LATEST = "optimizer.latest."; // Only `fit --resume` reads these.
 const REMEDY = "Give a state of this step model";
 
 type State = Record<string, HostTensor>;
@@ -23,7 +24,7 @@ export async function readState(source: Source, model: Model, signature: Signatu
   const { tensors, metadata } = decode(await read(source), subject);
   const { source: origin, zeros = {} } = parseRecord<Header>(metadata[KEY] ?? "{}", FORMAT, subject);
   if (origin && origin !== step.source) fail(`${subject} was trained from a model with other weights. ${REMEDY}.`);
-  const held = new Set([...Object.keys(tensors), ...Object.keys(zeros)]);
+  const held = new Set([...Object.keys(tensors), ...Object.keys(zeros)].filter((name) => !name.startsWith(LATEST)));
   const isFresh = held.size === trained.length && trained.every((name) => held.has(name));
   const lacking = isFresh ? [] : [...following.keys()].filter((name) => !held.has(name));
   if (lacking.length) fail(`${subject} lacks ${listed(lacking)}. ${REMEDY}.`);

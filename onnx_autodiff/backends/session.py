@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+import onnx_ir as ir
 import onnxruntime as ort
 from numpy.typing import NDArray
 
@@ -105,6 +106,17 @@ class Session:
         memories = zip(self._outputs, self._session.get_output_memory_infos())
         own = ort.OrtDeviceMemoryType.DEFAULT
         return {name: memory for name, memory in memories if memory.name != "Cpu" and memory.device_mem_type == own}
+
+    def tensor_outputs(self) -> dict[str, tuple[ir.TensorType, ir.Shape | None]]:
+        """As onnxruntime infers them. It gives no sizes both for a scalar and for an unknown rank."""
+        return {
+            output.name: (
+                ir.TensorType(ir.DataType[output.type[len("tensor(") : -1].upper()]),
+                ir.Shape([size if isinstance(size, int) else None for size in output.shape]) if output.shape else None,
+            )
+            for output in self._session.get_outputs()
+            if output.type.startswith("tensor(")
+        }
 
     def require_provider(self) -> None:
         """onnxruntime gives the CPU each node that the provider lacks, and that may be all."""

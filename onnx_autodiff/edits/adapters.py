@@ -15,7 +15,7 @@ from onnx_autodiff.edits.stored_weights import GIVE_THE_SOURCE, Homes, prepare_w
 from onnx_autodiff.errors import UsageError, list_names
 from onnx_autodiff.graph.edit import graph_of, interpose
 from onnx_autodiff.graph.marks import origin_of
-from onnx_autodiff.graph.scopes import made_by, name_of, operator_name, value_names
+from onnx_autodiff.graph.scopes import input_of, made_by, name_of, operator_name, producer_of, value_names
 from onnx_autodiff.graph.state import ALPHA, DOWN, UP
 from onnx_autodiff.graph.tensors import Array, read, stored_tensor, tensor_of
 from onnx_autodiff.graph.traits import DEQUANTIZERS, SHAPE_READERS
@@ -37,6 +37,15 @@ class Site:
     is_flipped: bool
     dtype: ir.DataType
     ends: tuple[ir.Node, ir.Node] | None = None
+
+    @property
+    def operand(self) -> ir.Value:
+        """The floats that the weight multiplies."""
+        return input_of(self.ends[0] if self.ends else self.node, 1 - self.index)
+
+    @property
+    def result(self) -> ir.Value:
+        return (self.ends[1] if self.ends else self.node).outputs[0]
 
 
 @dataclass(frozen=True)
@@ -136,8 +145,7 @@ class Branches:
         node, emit = site.node, Patch(self._names, f"{origin_of(site.node)}/lora")
         factor = emit.constant(node.attributes.get_float("alpha", 1) / rank, np.float32)
         scale = emit("Cast", emit("Mul", self._alpha, factor), to=int(site.dtype))
-        entry, last = site.ends or (node, node)
-        x = entry.inputs[1 - site.index]
+        x, y, last = site.operand, site.result, producer_of(site.result)
         if node.op_type in ("Conv", "ConvInteger"):
             windows = {name: node.attributes[name] for name in _WINDOW_ATTRIBUTES if name in node.attributes}
             change = emit("Conv", emit("Mul", emit("Conv", x, down, **windows), scale), up)
@@ -150,7 +158,6 @@ class Branches:
             order = 1 if site.index else -1
             narrow = emit("Mul", emit("MatMul", *(x, first)[::order]), scale)
             change = emit("MatMul", *(narrow, second)[::order])
-        y = last.outputs[0]
         total = interpose(y, ir.Value(name=self._names.claim(f"{y.name}/base")), "Add", change)
         total.name = f"{emit.prefix}/Add"
         for new in (*emit.nodes, total):

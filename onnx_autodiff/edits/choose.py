@@ -9,16 +9,20 @@ import onnx_ir as ir
 
 from onnx_autodiff.edits.adapters import Adapters, bases_in
 from onnx_autodiff.edits.caches import EmptyCaches
+from onnx_autodiff.edits.dropouts import Dropouts, usual_places
+from onnx_autodiff.edits.head import Head
+from onnx_autodiff.edits.latent import Latent, scale_of
+from onnx_autodiff.edits.outline import Outline
 from onnx_autodiff.edits.record import Edit, replay
 from onnx_autodiff.edits.stored_weights import prepare_with_homes
 from onnx_autodiff.edits.untie import Tie, Untie, copies_in, find_ties, is_running_statistic
 from onnx_autodiff.errors import UsageError, list_names
 from onnx_autodiff.graph.load import ModelLike, working_copy
 from onnx_autodiff.graph.manifest import Transform
-from onnx_autodiff.graph.scopes import name_of
+from onnx_autodiff.graph.scopes import downstream, name_of
 from onnx_autodiff.graph.state import DOWN, UNTIED
 from onnx_autodiff.options.transforms import Options, from_stored
-from onnx_autodiff.prepare.select import Catalogue
+from onnx_autodiff.prepare.select import WEIGHTS, Catalogue
 
 
 @dataclass
@@ -26,27 +30,30 @@ class Edited:
     """A copy of a source, and what was done to it. Weights go by their names.
 
     Attributes:
-        adapters: The new weights.
+        new_weights: Those that the edits made to be trained.
         unadapted: The matches of `--lora` that could not take an adapter.
         ties: Each weight that was untied, with the copies that were made.
         doubtful: The weights that are still shared, and that an exporter may have merged.
+        notes: What was chosen, for the user.
     """
 
     model: ir.Model
     edits: list[Edit] = field(default_factory=list)
-    adapters: list[str] = field(default_factory=list)
+    new_weights: list[str] = field(default_factory=list)
     unadapted: list[str] = field(default_factory=list)
     ties: dict[str, tuple[Tie, list[str]]] = field(default_factory=dict)
     doubtful: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     def marks(self, trained: Container[str]) -> list[str]:
-        """The names that the state needs beside the `trained` ones, so that `export` unties as training did."""
+        """The names that the state needs beside the `trained` ones, so that `export` edits as training did."""
         changed = (
             made
             for name, made in self.ties.items()
             if any(n in trained or n + DOWN in trained for n in (name, *made[1]))
         )
-        return [UNTIED + copy for tie, copies in changed if copies_in(tie, trained) != copies for copy in copies]
+        untied = [UNTIED + copy for tie, copies in changed if copies_in(tie, trained) != copies for copy in copies]
+        return [*(edit.mark for edit in self.edits if isinstance(edit, Head)), *untied]
 
 
 def updates_weights(options: Options) -> bool:
@@ -56,7 +63,13 @@ def updates_weights(options: Options) -> bool:
 def edit(source: ModelLike, options: Options, *, separates: bool = True) -> Edited:
     """If the weights are to be updated, `separates` unties those that an exporter surely merged."""
     edited = Edited(working_copy(source))
+    if options["head"]:
+        _add_head(edited, options["head"], options)
+    if options["requantize"]:
+        _make_latent(edited, options)
     _untie(edited, options, separates and updates_weights(options))
+    if options["add_dropout"]:
+        _add_dropouts(edited, options["add_dropout"], options)
     if options["loss"]:
         edited.edits.append(caches := EmptyCaches())
         caches.apply(edited.model)
@@ -72,6 +85,46 @@ def as_edited(source: ModelLike, transform: Transform | None) -> Edited:
     edited = Edited(working_copy(source))
     replay((transform and transform.edits) or (), edited.model)
     return edited
+
+
+def _add_head(edited: Edited, outputs: int, options: Options) -> None:
+    outline = Outline(edited.model)
+    edited.edits.append(head := Head.chosen(outline, outputs, options["head_from"], options["head_pooling"]))
+    edited.notes.append(head.describe(outline))
+    edited.new_weights += head.apply(edited.model, outline)
+
+
+def _make_latent(edited: Edited, options: Options) -> None:
+    outline = Outline(edited.model)
+    wanted, frozen = (
+        {name_of(value) for text in selectors for value in outline.catalogue.select_quantized(text)}
+        for selectors in (options["wrt"] or [WEIGHTS], options["freeze"])
+    )
+    names = [
+        name for name, value in outline.values.items() if name in wanted - frozen and scale_of(value, edited.model)
+    ]
+    if not names:
+        raise UsageError("--requantize finds no 8-bit weight to train. Leave it out, or adapt 4-bit ones with --lora.")
+    edited.edits.append(latent := Latent(names))
+    latent.apply(edited.model)
+    edited.new_weights += names
+
+
+def _add_dropouts(edited: Edited, ratio: float, options: Options) -> None:
+    """Only behind what trains, so that a frozen part gives the same values in every epoch."""
+    outline = Outline(edited.model)
+    catalogue, selectors = outline.catalogue, [*options["wrt"], *options["lora"]] or [WEIGHTS]
+    chosen = {*catalogue.select_all("--wrt", selectors, catalogue.weights)}
+    chosen |= {value for text in options["lora"] for value in catalogue.select_quantized(text)}
+    chosen -= {*catalogue.select_all("--freeze", options["freeze"], catalogue.weights)}
+    chosen |= {outline.twins[name] for name in edited.new_weights}
+    moving = set(map(name_of, downstream(chosen, outline.prepared.graph)))
+    places = [
+        name_of(x) for x in usual_places(outline) if any(node.outputs[0].name in moving for node in x.consumers())
+    ]
+    edited.edits.append(dropouts := Dropouts(places, ratio))
+    dropouts.apply(edited.model)
+    edited.notes.append(f"Dropout of {ratio:g} was added in {len(places):,} place{'s' * (len(places) != 1)}.")
 
 
 def _untie(edited: Edited, options: Options, separates: bool) -> None:
@@ -120,6 +173,7 @@ def _adapt(edited: Edited, options: Options) -> None:
     prepared, homes = prepare_with_homes(edited.model)
     catalogue, bases = Catalogue(prepared), bases_in(edited.model, homes)
     matched = dict.fromkeys(name for text in options["lora"] for name in _matches(text, catalogue) if name in homes)
+    matched = {name: None for name in matched if name not in edited.new_weights}
     if bases.keys().isdisjoint(matched):
         raise UsageError(
             f"--lora matches {list_names(matched) or 'no weight'}, which no MatMul, Gemm or Conv reads as its matrix. "
@@ -127,7 +181,8 @@ def _adapt(edited: Edited, options: Options) -> None:
         )
     adapters = Adapters([name for name in matched if name in bases], options["lora_rank"], options["lora_alpha"])
     edited.edits.append(adapters)
-    edited.adapters, edited.unadapted = adapters.apply(edited.model, homes), [n for n in matched if n not in bases]
+    edited.new_weights += adapters.apply(edited.model, homes)
+    edited.unadapted = [name for name in matched if name not in bases]
 
 
 def _matches(selector: str, catalogue: Catalogue) -> list[str]:

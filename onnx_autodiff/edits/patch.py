@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import DTypeLike
 
 from onnx_autodiff.graph.names import Namespace
 
@@ -24,5 +25,10 @@ class Patch:
         self.nodes.append(ir.node(op_type, inputs, attributes, outputs=[ir.Value(name=name)], name=name))
         return self.nodes[-1].outputs[0]
 
-    def constant(self, numbers: Any, dtype: type | None = None) -> ir.Value:
+    def constant(self, numbers: Any, dtype: DTypeLike | None = None) -> ir.Value:
         return self("Constant", value=ir.tensor(np.asarray(numbers, dtype)))
+
+    def reduce(self, op_type: str, x: ir.Value, axes: list[int], opset: int, *, keepdims: int) -> ir.Value:
+        if opset < (13 if op_type == "ReduceSum" else 18):
+            return self(op_type, x, axes=axes, keepdims=keepdims)
+        return self(op_type, x, self.constant(axes, np.int64), keepdims=keepdims)

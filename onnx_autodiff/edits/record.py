@@ -9,6 +9,9 @@ import onnx_ir as ir
 
 from onnx_autodiff.edits.adapters import Adapters
 from onnx_autodiff.edits.caches import EmptyCaches
+from onnx_autodiff.edits.dropouts import Dropouts
+from onnx_autodiff.edits.head import Head
+from onnx_autodiff.edits.latent import Latent
 from onnx_autodiff.edits.untie import Untie
 from onnx_autodiff.errors import FileError
 
@@ -19,7 +22,14 @@ class Edit(Protocol):
     def apply(self, source: ir.Model) -> object: ...
 
 
-_KINDS: dict[str, type[Edit]] = {"untie": Untie, "empty caches": EmptyCaches, "adapters": Adapters}
+_KINDS: dict[str, type[Edit]] = {
+    "head": Head,
+    "latent": Latent,
+    "untie": Untie,
+    "dropouts": Dropouts,
+    "empty caches": EmptyCaches,
+    "adapters": Adapters,
+}
 
 
 def records_of(edits: Iterable[Edit]) -> list[dict[str, Any]]:

@@ -12,7 +12,9 @@ import onnx_ir as ir
 
 from onnx_autodiff.edits.adapters import Branches, bases_of, fresh_adapter, merged
 from onnx_autodiff.edits.fed import feed_from_state, record_state
+from onnx_autodiff.edits.head import Head
 from onnx_autodiff.edits.integer_products import keep_in_integers
+from onnx_autodiff.edits.latent import Latent, store_levels
 from onnx_autodiff.edits.stored_weights import GIVE_THE_SOURCE, Argument, Homes, fingerprint, prepare_with_homes
 from onnx_autodiff.edits.untie import Untie
 from onnx_autodiff.errors import UsageError
@@ -38,6 +40,9 @@ def with_trained_state(
     file = state_files.read_file(Path(state)) if isinstance(state, str | os.PathLike) else state_files.StateFile(state)
     source = working_copy(model)
     note_sources(source, files_at(state))
+    if head := Head.shown_by(file.arrays):
+        head.apply(source)
+    latent = Latent.shown_by(file.arrays, source).apply(source)
     Untie.shown_by(file.arrays, source).apply(source)
     prepared, homes = prepare_with_homes(source)
     keys = [key for key in file.arrays if key in homes or not _is_optimizers(key, file.arrays)]
@@ -70,6 +75,8 @@ def with_trained_state(
     if is_fed:
         feed_from_state(source, prepared, names, file.arrays)
         record_state(source, identity, keys, {ALPHA: float(file.arrays[ALPHA])} if adapted else {})
+    else:
+        store_levels(source, latent)
     _leave_training_mode(source)
     return source, keys if is_fed else list(trained)
 

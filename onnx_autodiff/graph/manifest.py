@@ -79,6 +79,15 @@ class Padding:
 
 
 @dataclass(frozen=True)
+class Lesson:
+    """The `output` of a teacher, and what it holds. `graph` is the teacher, recorded as a loss model is."""
+
+    graph: str
+    output: str
+    scores: Scores | None
+
+
+@dataclass(frozen=True)
 class Term:
     """What was found out about one term of the loss, so that nothing has to find it out again.
 
@@ -86,7 +95,10 @@ class Term:
         target: The input that it compares with, unless it takes none or is a loss model.
         scores: For a loss that takes logits.
         loss_model: Its graph in base 64. The larger tensors are left out, since the derived model stores them.
-        shared: The inputs of the loss model that the source has too.
+        shared: The inputs of the loss model that take the source's values of the same names.
+        examples_axis: For a loss that takes each example as a whole.
+        lengths: The input that counts each example's frames, for ctc on a model without a mask.
+        lesson: What takes the place of the target.
     """
 
     class_axis: int = -1
@@ -95,6 +107,9 @@ class Term:
     padding: Padding | None = None
     loss_model: str | None = None
     shared: Sequence[str] = ()
+    examples_axis: int = 0
+    lengths: str | None = None
+    lesson: Lesson | None = None
 
 
 class Scaling(StrEnum):
@@ -224,7 +239,11 @@ def _transform(entry: dict[str, Any]) -> Transform:
 
 def _term(entry: dict[str, Any]) -> Term:
     scores, padding = entry.get("scores"), entry.get("padding")
-    return replace(Term(**entry), scores=scores and Scores(scores), padding=padding and Padding(**padding))
+    if lesson := entry.get("lesson"):
+        lesson = Lesson(lesson["graph"], lesson["output"], lesson["scores"] and Scores(lesson["scores"]))
+    return replace(
+        Term(**entry), scores=scores and Scores(scores), padding=padding and Padding(**padding), lesson=lesson
+    )
 
 
 def _step(entry: dict[str, Any]) -> Step:

@@ -1,8 +1,12 @@
-"""Unique names."""
+"""Unique names, and names that exporters agree on."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
+
+TOKEN_MASK = re.compile(r"(.*)(attention|input)_mask(:\d+)?")  # Ones for tokens, and zeros for padding
+OTHER_MASK = re.compile(r"(.*[_.])?(pad(ding)?|src|tgt|token|seq(uence)?)_?masks?|masks?", re.IGNORECASE)
 
 
 class Namespace:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 from collections.abc import Callable, Collection, Container, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,14 @@ from onnx_autodiff.graph import manifest
 from onnx_autodiff.graph.tensors import Array, read
 from onnx_autodiff.options.optimizers import SLOTS
 
-FORMAT = 2  # It adds the entry "zeros". A file without one is written as format 1, which every release reads.
+FORMAT = 2  # It adds `zeros` and `latest`. A file without them is written as format 1, which every release reads.
 
 DOWN, UP, ALPHA = ".lora_A", ".lora_B", "optimizer.lora_alpha"  # The names of LoRA's state
 UNTIED = "optimizer.untied."  # Before a copy's name: a mark that tells `export` of it, where the state would not
+HEAD = "optimizer.head."  # Before the place of a new head: a mark from which `export` makes it again
+HEAD_WEIGHTS = ("new_head.weight", "new_head.bias")
 
+_LATEST = "optimizer.latest."  # Before a weight's name in a file
 _STATE = "onnx_autodiff.state"
 _UNREADABLE = (OSError, ValueError, TypeError, KeyError, MemoryError, safetensors.SafetensorError)
 _Reader = Callable[[], Mapping[str, Array]]
@@ -37,12 +40,14 @@ class StateFile:
         source: The fingerprint of the model that was trained.
         progress: Where `fit` has got to.
         zeros: The arrays of zeros for which only the type and the shape are to be written.
+        latest: If `arrays` holds the weights of an earlier and better epoch, those from which training goes on.
     """
 
     arrays: Mapping[str, Array]
     source: str | None = None
     progress: Mapping[str, Any] | None = None
     zeros: Collection[str] = ()
+    latest: Mapping[str, Array] = field(default_factory=dict)
 
 
 def file_beside(model_path: Path) -> Path:
@@ -112,14 +117,16 @@ def read_file(path: Path) -> StateFile:
     except _UNREADABLE as error:
         remedy = "Give a safetensors file that `grad` or `fit` wrote"
         raise FileError(f"cannot read the state file {path}: {error}. {remedy}.") from error
-    return StateFile(arrays, header.get("source"), header.get("progress"))
+    latest = {name.removeprefix(_LATEST): arrays.pop(name) for name in list(arrays) if name.startswith(_LATEST)}
+    return StateFile(arrays, header.get("source"), header.get("progress"), latest=latest)
 
 
 def write_file(file: StateFile, path: Path) -> None:
     zeros = {name: {"type": file.arrays[name].dtype.name, "shape": file.arrays[name].shape} for name in file.zeros}
-    contiguous = {name: np.require(array, requirements="C") for name, array in file.arrays.items() if name not in zeros}
-    header = {"format": 1, "source": file.source, "progress": file.progress}
-    header |= {"format": FORMAT, "zeros": dict(sorted(zeros.items()))} if zeros else {}
+    arrays = {**file.arrays, **{_LATEST + name: array for name, array in file.latest.items()}}
+    contiguous = {name: np.require(array, requirements="C") for name, array in arrays.items() if name not in zeros}
+    header = {"format": FORMAT if zeros or file.latest else 1, "source": file.source, "progress": file.progress}
+    header |= {"zeros": dict(sorted(zeros.items()))} if zeros else {}
     path.touch()
     ordinary = path.stat().st_mode
     try:

@@ -24,6 +24,9 @@ PathLike = str | os.PathLike[str]
 Sizes = Sequence[str] | Mapping[str, int]
 Shapes = Sequence[str] | Mapping[str, Sequence[int]]
 Settings = Sequence[str] | Mapping[str, str | int]
+Factors = Sequence[str] | Mapping[str, float]
+Losses = Sequence[str | Callable[..., Any]] | Callable[..., Any]
+Numbers = str | Sequence[float]
 
 _Options = TypeVar("_Options")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -180,17 +183,32 @@ def _strings(value: Any, separator: str = "") -> tuple[str, ...]:
     return tuple(_only(str)(os.fspath(item)) for item in items)
 
 
+def _losses(value: Any) -> tuple[str | Callable[..., Any], ...]:
+    items = [value] if callable(value) or isinstance(value, str | os.PathLike | Mapping) else value
+    return tuple(item if callable(item) else _only(str)(os.fspath(item)) for item in items)
+
+
+def _numbers(value: Any) -> str | tuple[float, ...]:
+    """A word stays as it is."""
+    if isinstance(value, str) and value.isalpha():
+        return value
+    return tuple(map(float, value.split(",") if isinstance(value, str) else value))
+
+
 def _pair(value: Any) -> tuple[float, float]:
     first, second = map(float, value.split(",") if isinstance(value, str) else value)
     return first, second
 
 
-_LISTS: dict[Any, str] = {Sequence[str]: "", Sequence[PathLike]: "", Sizes: "=", Settings: "=", Shapes: ":"}
+_LISTS: dict[Any, str] = {Sequence[str]: "", Sequence[PathLike]: "", Shapes: ":", Losses: ""}
+_LISTS |= dict.fromkeys((Sizes, Settings, Factors), "=")
 _CONVERSIONS: dict[Any, tuple[Callable[[Any], Any], str]] = {
     **{
         kind: (functools.partial(_strings, separator=separator), "a list of strings, as on the command line")
         for kind, separator in _LISTS.items()
     },
+    Losses: (_losses, "a list of strings or functions"),
+    Numbers: (_numbers, "numbers, such as 1,2.5"),
     PathLike: (_only(str, os.PathLike), "a path"),
     tuple[float, float]: (_pair, "two numbers, such as 0.9,0.999"),
     float: (lambda value: float(str(value) if isinstance(value, bool) else value), "a number"),

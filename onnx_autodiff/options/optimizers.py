@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, TypedDict
 
 from onnx_autodiff.errors import UsageError
-from onnx_autodiff.options.declare import NOT_NEGATIVE, POSITIVE, Limit, Need, Option, between, changed, flag
+from onnx_autodiff.options.declare import NOT_NEGATIVE, POSITIVE, Factors, Limit, Need, Option, between, changed, flag
 from onnx_autodiff.options.losses import A_LOSS
 
 _ADAM = {"learning_rate": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8}
@@ -51,6 +51,9 @@ class OptimizerOptions(TypedDict, total=False):
         ),
     ]
     no_decay: Annotated[Sequence[str], _tuning("Spare these weights the decay.", None, "SELECTOR", stored="no_decay")]
+    rate_scale: Annotated[
+        Factors, _tuning("Multiply these weights' learning rate.", None, "SELECTOR=F", stored="rate_scale")
+    ]
     maximize: Annotated[bool, _tuning("Climb the loss instead of descending it.", stored="maximize")]
     clip_norm: Annotated[
         float | None, _tuning("Limit the norm of all gradients together.", POSITIVE, stored="clip_norm")

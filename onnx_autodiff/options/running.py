@@ -13,12 +13,12 @@ StateLike = PathLike | Arrays
 DataLike = PathLike | Arrays | Iterable[Arrays]
 
 
-class _ProviderOptions(TypedDict, total=False):
+class ProviderOptions(TypedDict, total=False):
     provider: Annotated[str, Option("The onnxruntime execution provider.", "NAME", default=CPU)]
     provider_option: Annotated[Settings, Option("An option of that provider, such as device_id=1.", "KEY=VALUE")]
 
 
-class TrainerOptions(_ProviderOptions, total=False):
+class TrainerOptions(ProviderOptions, total=False):
     """The keywords of `Trainer`."""
 
     threads: Annotated[
@@ -33,7 +33,16 @@ class TrainerOptions(_ProviderOptions, total=False):
     ]
 
 
-class _LoopOptions(TypedDict, total=False):
+class LoopOptions(TypedDict, total=False):
+    state: Annotated[StateLike | None, Option("The state to start from. Default: <stem>.state.safetensors.", "PATH")]
+    shuffle: Annotated[bool, Option("Take the examples in a new order in each epoch. Default: on.", default=True)]
+    checkpoint_every: Annotated[int | None, Option("Also write the state within an epoch.", "STEPS", limit=COUNT)]
+    resume: Annotated[bool, Option("Go on from the output's checkpoint, if there is one.")]
+
+
+class _FitChoices(TypedDict, total=False):
+    """`finetune` has the same, with other defaults."""
+
     output: Annotated[PathLike | None, Option("The state file to write. It is also the checkpoint.", "PATH")]
     epochs: Annotated[int, Option("The number of passes over the data.", default=1, limit=COUNT)]
     batch_size: Annotated[
@@ -45,18 +54,21 @@ class _LoopOptions(TypedDict, total=False):
     ]
     schedule: Annotated[str, Option("How the rate changes.", default="constant", choices=("constant", "cosine"))]
     warmup: Annotated[int, Option("First raise the rate in a straight line.", "STEPS", default=0, limit=WHOLE)]
-    state: Annotated[StateLike | None, Option("The state to start from. Default: <stem>.state.safetensors.", "PATH")]
-    validation: Annotated[DataLike | None, Option("Held-out data, whose loss is reported after each epoch.", "PATH")]
-    shuffle: Annotated[bool, Option("Take the examples in a new order in each epoch. Default: on.", default=True)]
-    checkpoint_every: Annotated[int | None, Option("Also write the state within an epoch.", "STEPS", limit=COUNT)]
-    resume: Annotated[bool, Option("Go on from the output file, if there is one.")]
+    validation: Annotated[
+        DataLike | None, Option("Held-out data, which is measured first and after each epoch.", "PATH")
+    ]
+    metric: Annotated[str | None, Option("Keep the epoch that is best by this. Default: the last epoch.", "NAME")]
+    patience: Annotated[
+        int | None, Option("Stop after N epochs that are no better, by --metric or else the loss.", limit=COUNT)
+    ]
+    probe: Annotated[bool, Option("First fit a new head to the frozen features, by least squares.")]
 
 
-class FitOptions(_LoopOptions, TrainerOptions, total=False):
+class FitOptions(_FitChoices, LoopOptions, TrainerOptions, total=False):
     """The keywords of `fit`."""
 
 
-class CheckOptions(_ProviderOptions, total=False):
+class CheckOptions(ProviderOptions, total=False):
     data: Annotated[
         PathLike | Arrays | None,
         Option("Inputs, as an .npz file keyed by name or a test_data_set_0 folder. Any others are made up.", "PATH"),

@@ -7,6 +7,7 @@ from onnx_autodiff.errors import UsageError
 from onnx_autodiff.options.callees import BackwardGraph
 from onnx_autodiff.options.declare import (
     NOT_NEGATIVE,
+    Limit,
     Need,
     Option,
     PathLike,
@@ -18,12 +19,13 @@ from onnx_autodiff.options.declare import (
     filled,
     flag,
 )
-from onnx_autodiff.options.losses import LossOptions
+from onnx_autodiff.options.losses import BALANCED, LossOptions
 from onnx_autodiff.options.optimizers import AN_OPTIMIZER, OptimizerOptions, check_optimizer
 from onnx_autodiff.options.strategy import Strategy
 
 TARGETS = ("onnxruntime", "webgpu", "openvino", "popart")  # Each is a folder in targets/. The first is the default.
 
+_A_HEAD = Need("head", "--head. Give the number of outputs, or leave the option out")
 _ADAPTERS = Need("lora", "--lora. Name the weights to adapt, or leave the option out")
 
 
@@ -104,6 +106,40 @@ class _SelectionOptions(TypedDict, total=False):
 
 
 class _EditOptions(TypedDict, total=False):
+    head: Annotated[
+        int | None,
+        Option("End in a fresh linear layer of N outputs, called logits.", limit=between(1, 2**24), stored="head"),
+    ]
+    head_from: Annotated[
+        str | None,
+        Option(
+            "The value that it reads. Default: what the last layer read, or else the output.",
+            "VALUE",
+            needs=_A_HEAD,
+            stored="head_from",
+        ),
+    ]
+    head_pooling: Annotated[
+        str | None,
+        Option(
+            "How that value's positions become one vector. Default: as fits the model.",
+            choices=("mean", "first", "none"),
+            needs=_A_HEAD,
+            stored="head_pooling",
+        ),
+    ]
+    add_dropout: Annotated[
+        float | None,
+        Option(
+            "Drop this share of the values, where training usually did.",
+            limit=Limit("more than 0 and less than 1", lambda share: 0 < share < 1),
+            needs=AN_OPTIMIZER,
+            stored="add_dropout",
+        ),
+    ]
+    requantize: Annotated[
+        bool, Option("Train 8-bit weights too, as floats that export rounds again.", stored="requantize")
+    ]
     untie: Annotated[
         Sequence[str], Option("Give each reader of these weights its own copy.", "SELECTOR", stored="untie")
     ]
@@ -213,6 +249,8 @@ TAKEN_BY: dict[str, type] = {
 
 def options_for(command: str, given: Mapping[str, object]) -> Options:
     options = filled(Options, given, TAKEN_BY[command])
+    if options["teacher"] is not None:
+        options["loss"] = options["loss"] or ("mse",)
     for option in changed(Options, options):
         if option.needs is not None and not options.get(option.needs.option):
             raise UsageError(f"{flag(option.name)} needs {option.needs.words}.")
@@ -222,6 +260,12 @@ def options_for(command: str, given: Mapping[str, object]) -> Options:
     if options["per_sample"] and (options["optimizer"] or options["checkpoint"]):
         other = "--optimizer" if options["optimizer"] else "--checkpoint"
         raise UsageError(f"--per-sample does not go with {other}. Leave out one or the other.")
+    if options["class_weights"] == BALANCED:
+        raise UsageError(f"only finetune has the data for --class-weights {BALANCED}. Give a number for each class.")
+    if options["add_dropout"] and options["dropout"] == "off":
+        raise UsageError("--add-dropout does not go with --dropout off. Leave out one or the other.")
+    options["dropout"] = "on" if options["add_dropout"] else options["dropout"]
+    options["straight_through"] |= options["requantize"]
     if command != "grad":
         options["wrt"] = options["wrt"] or ("@inputs",)
     return options

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import onnx_ir as ir
 
 from onnx_autodiff.edits.choose import updates_weights
@@ -22,7 +24,7 @@ from onnx_autodiff.rules.registry import has_own_rule
 from onnx_autodiff.shapes.infer import mark_variable, try_to_mark_variable
 
 FROZEN, UNADAPTED = "frozen", "cannot take an adapter"
-QUANTIZED = "quantized, so only --lora can adapt it"
+QUANTIZED = "quantized, so it needs --lora or --requantize"
 
 
 def analyse(program: Program) -> Analysis:
@@ -31,7 +33,7 @@ def analyse(program: Program) -> Analysis:
     frozen = set(catalogue.select_all("--freeze", options["freeze"], usual))
     named = set(catalogue.select_all("--wrt", [s for s in options["wrt"] if s not in (WEIGHTS, INPUTS)], usual))
     candidates = catalogue.in_main_graph("--wrt", catalogue.select_floats("--wrt", options["wrt"], usual))
-    candidates = list(dict.fromkeys([*candidates, *catalogue.select_all("--lora", program.edited.adapters)]))
+    made = catalogue.select_all("--wrt", program.edited.new_weights)
     _simplify(program, named)
 
     is_default = not (options["wrt"] or options["lora"])
@@ -39,6 +41,7 @@ def analyse(program: Program) -> Analysis:
     if by_weights is not None:
         has_weights = options["optimizer"] or not by_weights.useful.isdisjoint(weights)
         candidates = weights if has_weights else catalogue.inputs or weights
+    candidates = list(dict.fromkeys([*candidates, *made]))
     chosen = [value for value in candidates if value not in frozen]
     _check_choice(program, chosen, is_frozen=bool(candidates))
     activity = by_weights if by_weights and chosen == weights else _activity(program, chosen)
@@ -65,7 +68,21 @@ def analyse(program: Program) -> Analysis:
         reasons |= dict.fromkeys(catalogue.quantized, QUANTIZED)
     trained, spared = set(wrt), set(catalogue.select_all("--no-decay", options["no_decay"], weights))
     skipped = {value: why for value, why in reasons.items() if value not in trained and value not in program.variables}
-    return Analysis(wrt, activity, skipped, [value for value in wrt if value in spared], blockers, warnings)
+    undecayed = [value for value in wrt if value in spared]
+    return Analysis(wrt, activity, skipped, undecayed, _rate_scales(program, wrt), blockers, warnings)
+
+
+def _rate_scales(program: Program, wrt: list[ir.Value]) -> dict[ir.Value, float]:
+    """A weight that several selectors match gets the product of their factors."""
+    scales: dict[ir.Value, float] = {}
+    for text in program.options["rate_scale"]:
+        selector, _, factor = text.rpartition("=")
+        if not selector or not re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", factor):
+            raise UsageError(f"--rate-scale takes SELECTOR=F, such as 'new_head.*=10', not '{text}'.")
+        if not (matches := [v for v in program.objective.catalogue.select(selector, "--rate-scale", wrt) if v in wrt]):
+            raise UsageError(f"--rate-scale '{selector}' matches no weight that trains. Leave it out.")
+        scales |= {value: scales.get(value, 1) * float(factor) for value in matches}
+    return scales
 
 
 def _simplify(program: Program, named: set[ir.Value]) -> None:
@@ -99,7 +116,10 @@ def _check_choice(program: Program, chosen: list[ir.Value], *, is_frozen: bool) 
     if is_frozen:
         raise NothingToDifferentiate("--freeze leaves nothing to differentiate", "Choose values with --wrt")
     if catalogue.quantized:
-        raise NothingToDifferentiate("the model's weights are all quantized", "Train adapters on them with --lora")
+        raise NothingToDifferentiate(
+            "the model's weights are all quantized",
+            "Train adapters on them with --lora, or 8-bit ones themselves with --requantize",
+        )
     if is_step:
         raise NothingToDifferentiate("the model has no weight to train", "Name a stored tensor with --wrt")
     raise NothingToDifferentiate(

@@ -15,16 +15,20 @@ from onnx_autodiff.emit.tensor import Tensor
 from onnx_autodiff.engine.call import complete_calls
 from onnx_autodiff.engine.differentiator import Differentiator
 from onnx_autodiff.errors import AutodiffWarning
+from onnx_autodiff.graph import manifest
 from onnx_autodiff.graph.blame import blaming_damage
+from onnx_autodiff.graph.edit import copy_model
 from onnx_autodiff.graph.load import ModelLike
 from onnx_autodiff.graph.manifest import Role
-from onnx_autodiff.options.transforms import options_for
+from onnx_autodiff.options.transforms import options_for, to_stored
 from onnx_autodiff.pipeline.analysis import analyse
 from onnx_autodiff.pipeline.draft import Draft, finish
 from onnx_autodiff.pipeline.preparation import AUTO, add_objective, prepare
 from onnx_autodiff.pipeline.summary import Summary, stitchings
 from onnx_autodiff.pipeline.update import Step, add_marks_of_edits
 from onnx_autodiff.recompute.kept import Activations
+from onnx_autodiff.targets.convert import convert
+from onnx_autodiff.training.examples import examples_of
 
 
 def derive(command: str, source: ModelLike, keywords: Mapping[str, object]) -> tuple[ir.Model, Summary]:
@@ -98,3 +102,26 @@ def _add_derivative(draft: Draft) -> None:
         for x, layout in job.batch.entry.layouts.items():
             if x.is_graph_input() and layout.axis:
                 draft.summary.notes.append(f"The examples lie along axis {layout.axis} of '{x.name}'.")
+
+
+def with_loss(
+    source: ModelLike, keywords: Mapping[str, object]
+) -> tuple[ir.Model, manifest.Transform, manifest.Examples]:
+    """The source with its loss and no derivative, the record of that loss, and where the data has its examples."""
+    options = options_for("grad", keywords)
+    with blaming_damage(source):
+        program = prepare(edit(source, options), options)
+        plain, interface = copy_model(program.model), program.interface
+        add_objective(program)
+        terms, loss = program.objective.terms, program.objective.loss
+        assert loss is not None
+        for term in terms:
+            interface.expose(term.output)
+        examples = examples_of(plain, terms, options)
+        convert(program.model, program.target, interface.added)
+    stored = to_stored("grad", {**options, "loss": list(map(str, terms))})
+    return (
+        program.model,
+        manifest.Transform("loss", stored, (*interface.inputs,), (*interface.outputs,), terms=loss.records),
+        examples,
+    )

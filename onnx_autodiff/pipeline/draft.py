@@ -68,6 +68,8 @@ def _recorded(program: Program, analysis: Analysis) -> dict[str, Any]:
         "weights": options["weights"] or ("inputs" if options["optimizer"] else "embedded"),
         "loss": list(map(str, objective.terms)),
         "straight_through": objective.straight_through,
+        "rate_scale": [f"{value.name}={factor}" for value, factor in analysis.rate_scales.items()],
+        "teacher": next((term.teacher.name for term in objective.terms if term.teacher), None),
         "callees": list(options["callees"] or ()),
         "rules": [Path(file).name for file in options["rules"]],
     }

@@ -15,7 +15,7 @@ from onnx_autodiff.graph.scopes import name_of, places, required_inputs
 from onnx_autodiff.program import Analysis, Program
 from onnx_autodiff.shapes.dims import Symbolic
 from onnx_autodiff.shapes.facts import Kind, facts_of
-from onnx_autodiff.training.loss_models import weight_names
+from onnx_autodiff.training.guests import weight_names
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def summarise(program: Program, analysis: Analysis) -> Summary:
             *(Skipped(name, "weight of the loss model, which stays fixed") for name in of_losses),
         ],
         warnings=list(analysis.warnings),
-        notes=list(dict.fromkeys(note for term in terms for note in term.notes)),
+        notes=[*program.edited.notes, *dict.fromkeys(note for term in terms for note in term.notes)],
     )
 
 

@@ -46,6 +46,7 @@ class Step:
         order = in_order_of_use(program.model.graph, analysis.wrt)
         weights = program.variables.of_stored(analysis.wrt, Role.WEIGHT)
         self._weights, self._undecayed = {v: weights[v] for v in order}, {weights[v] for v in analysis.undecayed}
+        self._rate_scales = {weights[value]: factor for value, factor in analysis.rate_scales.items()}
         is_half = any(facts_of(value).dtype == ir.DataType.FLOAT16 for value in analysis.activity.passing())
         self.scale = LossScale(program.variables) if is_half else None
         self._gradients: dict[Variable, Tensor] = {}
@@ -65,6 +66,7 @@ class Step:
             self._statistics,
             options=program.options,
             undecayed=self._undecayed,
+            rate_scales=self._rate_scales,
             scale=self.scale,
         )
 

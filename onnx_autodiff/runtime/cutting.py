@@ -17,6 +17,7 @@ from onnx_autodiff.graph.manifest import Examples, Scaling
 from onnx_autodiff.graph.scopes import name_of, required_inputs
 from onnx_autodiff.runtime.evaluation import Evaluator
 from onnx_autodiff.runtime.layout import Batch
+from onnx_autodiff.runtime.metrics import LOSS
 from onnx_autodiff.runtime.ranks import Ranks
 from onnx_autodiff.runtime.stepper import Stepper
 from onnx_autodiff.training.examples import examples_in_step
@@ -70,7 +71,7 @@ def _loss_survives_cutting(arrays: Batch, stepper: Stepper, evaluator: Evaluator
     shuffled, is_mean = np.roll(rows[::-1], 1), all(term.scaling is Scaling.MEAN for term in stepper.objective.terms)
     parts = [shuffled] if layout.fixed else np.split(shuffled, 2)
     whole, cut = (
-        evaluator.loss([layout.take(arrays, part) for part in batches], Ranks()) for batches in ([rows], parts)
+        evaluator.metrics([layout.take(arrays, part) for part in batches], Ranks())[LOSS] for batches in ([rows], parts)
     )
     is_half = any(field.dtype == np.float16 for field in layout.fields.values())
     return math.isclose(whole, cut * (1 if is_mean else len(parts)), rel_tol=2e-3 if is_half else 2e-5)

@@ -2,44 +2,30 @@
 
 from __future__ import annotations
 
-import abc
 import itertools
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from onnx_autodiff.data import read_arrays
-from onnx_autodiff.errors import AutodiffWarning, UsageError
+from onnx_autodiff.data.arrays import read_arrays
+from onnx_autodiff.data.dataset import Dataset
+from onnx_autodiff.errors import UsageError
 from onnx_autodiff.options.running import DataLike
+from onnx_autodiff.runtime.batches import BATCH_SIZE, Batches, bounds_of, warn_of_short_batch
 from onnx_autodiff.runtime.cutting import settle_doubt
+from onnx_autodiff.runtime.encoded import Encoded
 from onnx_autodiff.runtime.evaluation import Evaluator
 from onnx_autodiff.runtime.layout import Batch, Layout
 from onnx_autodiff.runtime.ranks import Ranks
 from onnx_autodiff.runtime.stepper import Stepper
 
-_BATCH_SIZE = 32
-
-
-class Batches(abc.ABC):
-    """`length` is the number in an epoch, if that is known. `identity` must not change in a resumed run."""
-
-    length: int | None
-    identity: dict[str, object]
-
-    @abc.abstractmethod
-    def shares(
-        self, ranks: Ranks, *, start: int = 0, order: Iterable[int] | None = None
-    ) -> Iterator[tuple[Batch, int]]:
-        """This rank's part of each batch from `start` on, and the examples in it. `order` seeds a shuffle."""
-
 
 def batches_of(
-    data: DataLike,
+    data: DataLike | Dataset,
     subject: str,
     stepper: Stepper,
     evaluator: Callable[[], Evaluator],
@@ -56,9 +42,19 @@ def batches_of(
         raise UsageError(f"the model takes batches of {layout.fixed}{each}. Give --batch-size {fixed}.")
     if ranks > 1 and not layout.examples.axes:
         raise UsageError("the data has no axis of examples, so ranks cannot share it. Train in one process.")
+    if isinstance(data, Dataset):
+        return Encoded(
+            data,
+            subject,
+            layout,
+            fixed or size or BATCH_SIZE,
+            stepper.table_rows,
+            stepper.prefix,
+            is_held_out=is_held_out,
+        )
     if isinstance(data, str | os.PathLike):
         data, subject = read_arrays(Path(data), layout.fields), str(data)
-    size = (fixed or size or _BATCH_SIZE) if isinstance(data, Mapping) else None
+    size = (fixed or size or BATCH_SIZE) if isinstance(data, Mapping) else None
 
     def checked(given: object, name: str) -> Batch:
         def settle(arrays: Batch) -> None:
@@ -83,13 +79,8 @@ class _Arrays(Batches):
     def __init__(self, arrays: Batch, subject: str, layout: Layout, size: int, needed: int | None, fewest: int) -> None:
         self._arrays, self._layout = arrays, layout
         self._count = count = layout.count(arrays)
-        self._bounds = [*range(0, count, size), count]
-        if needed and count % size:
-            if count < size:
-                raise UsageError(f"{subject} holds {count} examples, and the model takes {size} at a time.")
-            _warn_of_short_batch(subject, count % size, size)
-            del self._bounds[-1]
-        elif count > size and 0 < count % size < fewest:
+        self._bounds = bounds_of(count, size, subject, is_needed=bool(needed))
+        if count > size and 0 < count % size < fewest:
             del self._bounds[-2]
         self.length = len(self._bounds) - 1
         self.identity = {"number of examples": count, "--batch-size": size}
@@ -132,14 +123,9 @@ class _Stream(Batches):
         for number, given in enumerate(self.batches, 1):
             batch = self.checked(given, f"batch {number:,} of {self.subject}")
             if self.needed and (count := self.layout.count(batch)) < self.needed:
-                _warn_of_short_batch(self.subject, count, self.needed)
+                warn_of_short_batch(self.subject, count, self.needed)
             else:
                 is_empty = False
                 yield batch
         if is_empty:
             raise UsageError(f"{self.subject} gave no batch. Give a list, or what can be iterated for each epoch.")
-
-
-def _warn_of_short_batch(subject: str, count: int, size: int) -> None:
-    message = f"the model takes only batches of {size}, so a batch of {count} in {subject} is left out."
-    warnings.warn(message, AutodiffWarning, stacklevel=2)

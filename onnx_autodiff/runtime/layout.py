@@ -116,10 +116,11 @@ class Layout:
         return {
             name: array[(slice(None),) * self._axes[name] + (rows(name),)] if name in self._axes else array
             for name, array in batch.items()
+            if name in self.fields
         }
 
     def converted(self, batch: Batch) -> Batch:
-        return {name: np.asarray(array, self.fields[name].dtype, order="C") for name, array in batch.items()}
+        return {**batch, **{name: np.asarray(batch[name], x.dtype, order="C") for name, x in self.fields.items()}}
 
     def _check_shape(self, name: str, shape: tuple[int, ...], sizes: dict[str, tuple[str, int]], subject: str) -> None:
         """`sizes` holds what each named dimension has been so far, and in which input."""

@@ -13,7 +13,7 @@ from onnx_autodiff.graph import manifest
 from onnx_autodiff.graph.manifest import Scaling
 from onnx_autodiff.graph.tensors import Array
 from onnx_autodiff.runtime.layout import Batch
-from onnx_autodiff.training.losses import TAKING_LABELS
+from onnx_autodiff.training.kinds import BY_EXAMPLE, CTC, TAKING_CHANCES, TAKING_LABELS
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ class Term:
     @property
     def divisor(self) -> Hashable:
         """Terms for which this is equal always have equal shares of their whole batch's count."""
+        if self.kind in BY_EXAMPLE and self.scaling is Scaling.MEAN:
+            return None, False, None
         mask = self.padding and (self.padding.mask, self.padding.is_inverted, len(self.padding.axes))
         return self.scaling if self.scaling is not Scaling.MEAN else (self.labels, self.kind == "causal-lm", mask)
 
@@ -67,6 +69,17 @@ class Objective:
         self.terms = [Term(*text[:2], found, scaling) for text, found, scaling in zip(texts, record.terms, scalings)]
         self._ignored = record.options["ignore_index"]
         self.labels = dict.fromkeys(term.labels for term in self.terms if term.labels)
+        self._class_weights, self._blank = record.options.get("class_weights"), record.options.get("blank")
+        is_plain = not (
+            record.options["label_smoothing"] or self._class_weights or record.options["reduction"] == "sum"
+        )
+        weights = (manifest.split_term(text)[2] for text in record.options["loss"])
+        # The terms that are a multiple of the mean log-likelihood of the next token, with that factor
+        self.likelihoods = {
+            index: weight
+            for index, (term, weight) in enumerate(zip(self.terms, weights))
+            if term.kind == "causal-lm" and weight and is_plain
+        }
         self._classes: dict[str, int] = {}
 
     def as_labels(self, name: str, array: Array, rank: int | None, subject: str) -> Array:
@@ -84,12 +97,16 @@ class Objective:
     def check(self, data: Batch, subject: str, scores_for: Callable[[list[str]], list[Array]]) -> None:
         """Declared shapes can be absent or false, so `scores_for` runs the model to count the classes."""
         for term in self.terms:
-            if (name := term.found.target) is None or not (term.labels or term.kind == "bce"):
+            if term.kind == CTC:
+                self._check_transcripts(data, term, subject)
+            if (name := term.found.target) is None or not (term.labels or term.kind in TAKING_CHANCES):
                 continue
             counts = term.real(data) & (data[name] != self._ignored if term.labels else True)
             low, high = (extreme(data[name], where=counts, initial=0) for extreme in (np.min, np.max))
             if not term.labels and not (low >= 0 and high <= 1):
-                raise UsageError(f"'{name}' in {subject} holds {high if low >= 0 else low}, but bce takes 0 to 1.")
+                raise UsageError(
+                    f"'{name}' in {subject} holds {high if low >= 0 else low}, but {term.kind} takes 0 to 1."
+                )
             if term.labels and (low < 0 or high >= self._classes.get(name, 0)):
                 (scores,) = scores_for([term.output])
                 self._classes[name] = classes = scores.shape[term.found.class_axis]
@@ -99,19 +116,41 @@ class Objective:
                         f"{classes:,} classes. Count from 0, and use {self._ignored} for no label."
                     )
 
+    def _check_transcripts(self, data: Batch, term: Term, subject: str) -> None:
+        name, lengths = str(term.found.target), term.found.lengths
+        labels = data[name]
+        is_label = labels != self._ignored
+        if (is_label & ((labels == self._blank) | (labels < 0))).any() or (is_label[:, 1:] > is_label[:, :-1]).any():
+            raise UsageError(
+                f"'{name}' in {subject} holds the blank, {self._blank}, or a gap. "
+                f"Give only labels, and pad them at the end with {self._ignored}."
+            )
+        needed = is_label.sum(1) + (is_label[:, 1:] & (labels[:, 1:] == labels[:, :-1])).sum(1)
+        if lengths and len(short := np.flatnonzero(data[lengths] < needed)):
+            raise UsageError(
+                f"example {short[0]:,} of {subject} has {data[lengths][short[0]]} frames, and its transcript needs "
+                f"{needed[short[0]]}. Leave it out, or check '{lengths}'."
+            )
+
+    def counted(self, term: Term, batch: Batch) -> Array:
+        """Which elements of its target count."""
+        target = batch[str(term.found.target)]
+        real = np.broadcast_to(term.real(batch), target.shape)
+        return real & (target != self._ignored) if term.labels else real
+
     def unlabelled(self, batch: Batch, but: str | None = None) -> Batch:
         """With every label ignored, which makes its term zero."""
         return {**batch, **{name: np.full_like(batch[name], self._ignored) for name in self.labels if name != but}}
 
-    def counts(self, batch: Batch, examples: int) -> list[int]:
+    def counts(self, batch: Batch, examples: int) -> list[float]:
         """The examples, then what each term counts."""
         return [examples, *(self._count(term, batch, examples) for term in self.terms)]
 
-    def weights(self, counts: list[int]) -> list[int]:
+    def weights(self, counts: list[float]) -> list[float]:
         """Of each term's value in an average over batches."""
         return [1 if term.scaling is Scaling.SUM else count for term, count in zip(self.terms, counts[1:])]
 
-    def weight(self, counts: list[int]) -> int:
+    def weight(self, counts: list[float]) -> float:
         """The same for the whole loss. That is exact only if the terms have one divisor."""
         if not any(counts[1:]):
             return 0
@@ -132,13 +171,13 @@ class Objective:
                     "cannot share a batch. Make them all means or all sums, or train in one process."
                 )
 
-    def parts(self, share: Batch, own: list[int], whole: list[int]) -> list[tuple[float, Batch]]:
+    def parts(self, share: Batch, own: list[float], whole: list[float]) -> list[tuple[float, Batch]]:
         """Batches whose losses, times these factors, add up to this share's part of the whole batch's loss.
 
         One is enough unless the terms need different factors. Then each input of labels is run alone.
         """
         factors = {
-            term.labels: 1.0 if term.scaling is Scaling.SUM else mine / max(total, 1)
+            term.labels: 1.0 if term.scaling is Scaling.SUM else mine / (total or 1)
             for term, mine, total in zip(self.terms, own[1:], whole[1:])
         }
         if len(distinct := set(factors.values())) == 1:
@@ -148,9 +187,17 @@ class Objective:
         surplus = sum(factor for factor, _ in runs)
         return [*runs, (factors[None] - surplus, self.unlabelled(share))] if None in factors else runs
 
-    def _count(self, term: Term, batch: Batch, examples: int) -> int:
+    def _count(self, term: Term, batch: Batch, examples: int) -> float:
+        if term.kind in BY_EXAMPLE or (term.labels is None and term.padding is None):
+            return examples
         if term.labels is None:
-            return examples if term.padding is None else int(np.count_nonzero(term.real(batch)))
-        real = np.broadcast_to(term.real(batch), batch[term.labels].shape)
-        counts = real & (batch[term.labels] != self._ignored)
-        return int(np.count_nonzero(counts[..., 1:] & real[..., :-1] if term.kind == "causal-lm" else counts))
+            return int(np.count_nonzero(term.real(batch)))
+        labels, counts = batch[term.labels], self.counted(term, batch)
+        if term.kind == "causal-lm":
+            labels, counts = (
+                labels[..., 1:],
+                counts[..., 1:] & np.broadcast_to(term.real(batch), labels.shape)[..., :-1],
+            )
+        if self._class_weights is None:
+            return int(np.count_nonzero(counts))
+        return float(np.take(self._class_weights, labels[counts]).sum())

@@ -12,6 +12,7 @@ from onnx_autodiff.backends.session import Runtime, view
 from onnx_autodiff.graph.manifest import Examples
 from onnx_autodiff.graph.tensors import Array
 from onnx_autodiff.runtime.layout import Batch
+from onnx_autodiff.runtime.prefix import Prefix
 from onnx_autodiff.runtime.ranks import Ranks
 from onnx_autodiff.runtime.stepper import Stepper
 
@@ -45,9 +46,15 @@ class SplitStepper(Stepper):
     """The gradient half writes straight into the buckets, which the update half then reads."""
 
     def __init__(
-        self, models: list[ir.Model], state: Mapping[str, Array], runtime: Runtime, examples: Examples, ranks: Ranks
+        self,
+        models: list[ir.Model],
+        state: Mapping[str, Array],
+        runtime: Runtime,
+        examples: Examples,
+        prefix: Prefix | None,
+        ranks: Ranks,
     ) -> None:
-        super().__init__(models, state, runtime, examples)
+        super().__init__(models, state, runtime, examples, prefix)
         if ranks.size > 1:
             self.objective.check_is_divisible()
         signature, self._ranks = self.signature, ranks
@@ -63,8 +70,8 @@ class SplitStepper(Stepper):
             seed = int(state[signature.seed]) + ranks.rank * _SEED_STRIDE
             self._own_seed[signature.seed] = np.array(seed % 2**31 if ranks.rank else seed, np.int32)
 
-    def _run(self, share: Batch, counts: list[int]) -> list[int]:
-        whole = list(map(int, self._ranks.total(counts)))
+    def _run(self, share: Batch, counts: list[float]) -> list[float]:
+        whole = self._ranks.total(counts)
         with np.errstate(all="ignore"):  # What is not finite goes through, and the update refuses it.
             if counts[0]:
                 self._differentiate(self.objective.parts(share, counts, whole) if whole != counts else [(1, share)])

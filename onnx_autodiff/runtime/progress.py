@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnx_autodiff.errors import FileError, UsageError
+from onnx_autodiff.runtime.metrics import LOSS, Metrics, merit
 from onnx_autodiff.runtime.stepper import Outcome
 
 STEP_MODEL = "step model"  # Among the settings, which the first checkpoints did not have
@@ -25,6 +26,7 @@ class Epoch:
         skipped: Those of them whose gradients were not finite, and which changed nothing.
         loss: The mean over the others, if there are any.
         validation_loss: After the last step, if there is validation data.
+        metrics: All that was measured on it, by name. That loss is among them.
     """
 
     number: int
@@ -32,11 +34,15 @@ class Epoch:
     skipped: int = 0
     loss: float | None = None
     validation_loss: float | None = None
+    metrics: Metrics = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
 class Progress:
-    """What `fit` tells its `progress` function after each step, and once more when an epoch `is_complete`."""
+    """What `fit` tells its `progress` function after each step, and once more when an epoch `is_complete`.
+
+    `before` has the metrics from before training. While `probe` reads the data, the epoch's number is 0.
+    """
 
     epoch: Epoch
     is_complete: bool
@@ -44,6 +50,7 @@ class Progress:
     learning_rate: float
     examples_per_second: float
     epochs: int
+    before: Metrics = field(default_factory=dict, hash=False)
 
 
 @dataclass
@@ -53,7 +60,8 @@ class Position:
     settings: dict[str, object]
     done: list[Epoch] = field(default_factory=list)
     epoch: Epoch = Epoch(1)
-    weight: int = 0
+    weight: float = 0
+    before: Metrics = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         """`steps` counts the whole run's, and `applied` those of them that had something to learn from."""
@@ -71,9 +79,13 @@ class Position:
             epoch = replace(epoch, loss=(epoch.loss or 0) * (1 - share) + outcome.loss * share)
         self.epoch = replace(epoch, steps=epoch.steps + 1, skipped=epoch.skipped + (not outcome.is_applied))
 
-    def end_epoch(self, validation_loss: float | None) -> None:
-        self.done.append(replace(self.epoch, validation_loss=validation_loss))
+    def end_epoch(self, metrics: Metrics) -> None:
+        self.done.append(replace(self.epoch, validation_loss=metrics.get(LOSS), metrics=metrics))
         self.epoch, self.weight = Epoch(self.epoch.number + 1), 0
+
+    def best(self, metric: str | None) -> Epoch | None:
+        """The first of the best epochs."""
+        return max(self.done, key=lambda epoch: merit(epoch.metrics, metric), default=None) if metric else None
 
     def record(self) -> dict[str, Any]:
         """Plain numbers only, though the caller's options may be NumPy's."""
@@ -85,7 +97,7 @@ class Position:
             raise UsageError(f"{path} is no checkpoint of `fit`. To start from its weights, give it as --state.")
         try:
             done, before = [Epoch(**epoch) for epoch in record["done"]], dict(record["settings"])
-            position = cls(settings, done, Epoch(**record["epoch"]), record["weight"])
+            position = cls(settings, done, Epoch(**record["epoch"]), record["weight"], dict(record.get("before", {})))
         except (KeyError, TypeError, ValueError) as error:
             raise FileError(f"the progress in {path} is damaged. To keep its weights, give it as --state.") from error
         remedy = "Resume with the same, or start another run from it with --state"

@@ -36,6 +36,10 @@ class Ranks:
     def add_up(self, array: Array) -> None:
         """Replace a flat array by its sum over the ranks."""
 
+    def gathered(self, own: _T) -> list[_T]:
+        """What each rank gave."""
+        return [own]
+
     def from_first(self, make: Callable[[], _T]) -> _T:
         """Only rank 0 calls `make`, since machines need not share their files."""
         return make()
@@ -69,6 +73,9 @@ class _MpiRanks(Ranks):
         for start in range(0, array.size, _ELEMENTS_AT_ONCE):
             self._world.Allreduce(self._in_place, array[start : start + _ELEMENTS_AT_ONCE])
 
+    def gathered(self, own: _T) -> list[_T]:
+        return list(self._world.allgather(own))
+
     def from_first(self, make: Callable[[], _T]) -> _T:
         with self.failing_together():
             made = make() if self.rank == 0 else None
@@ -76,7 +83,7 @@ class _MpiRanks(Ranks):
         return result
 
     def agree(self, facts: object, subject: str) -> None:
-        everyone = self._world.allgather(facts)
+        everyone = self.gathered(facts)
         if odd := [rank for rank, theirs in enumerate(everyone) if theirs != everyone[0]]:
             raise shared(UsageError(f"rank {odd[0]} differs from rank 0 in {subject}. Give every rank the same."))
 

@@ -18,6 +18,7 @@ from onnx_autodiff.graph.tensors import Array
 from onnx_autodiff.runtime.layout import Batch, Layout
 from onnx_autodiff.runtime.lookups import check_indices, table_rows
 from onnx_autodiff.runtime.objective import Objective
+from onnx_autodiff.runtime.prefix import Prefix
 from onnx_autodiff.runtime.step_model import Signature
 
 
@@ -27,27 +28,34 @@ class Outcome:
 
     loss: float
     is_applied: bool
-    examples: int
-    weight: int
+    weight: float
 
 
 class Stepper(abc.ABC):
-    """`models` are a whole step or its halves, which the stepper consumes."""
+    """`models` are a whole step or its halves, which the stepper consumes. It takes the `prefix` out of them."""
 
     def __init__(
-        self, models: list[ir.Model], state: Mapping[str, Array], runtime: Runtime, examples: Examples
+        self,
+        models: list[ir.Model],
+        state: Mapping[str, Array],
+        runtime: Runtime,
+        examples: Examples,
+        prefix: Prefix | None,
     ) -> None:
         self.signature = signature = Signature.of(models)
         self.runtime, graph = runtime, models[0].graph
         inputs = [value for value in graph.inputs if value.name in signature.data]
         self.objective = Objective(signature.record, examples.scalings)
         self.layout = Layout(inputs, examples, [name_of(value) for value in graph.inputs if value.is_initializer()])
-        self._table_rows = table_rows(value for value in inputs if value.name not in self.objective.labels)
+        self.table_rows = table_rows(value for value in inputs if value.name not in self.objective.labels)
         scores = {term.output for term in self.objective.terms if term.labels}
         graph.outputs.extend(v for v in list(defined_in(graph)) if v.name in scores and not v.is_graph_output())
         (loss_type,) = (value.dtype.numpy() for value in graph.outputs if value.name == signature.loss and value.dtype)
         self._loss, self._applied, self._rate = np.zeros((), loss_type), np.zeros((), bool), np.zeros((), np.float32)
         self.state = hold({name: state[name] for name in signature.following}, runtime.provider)
+        self.prefix = prefix
+        if prefix is not None:
+            prefix.remove_from(models[0])
         self._forward = load_consuming(models[0], runtime)
         self._forward.require_provider()
 
@@ -65,7 +73,7 @@ class Stepper(abc.ABC):
         arrays = layout.checked(
             {name: self.objective.as_labels(name, x, ranks[name], subject) for name, x in given}, subject
         )
-        check_indices(arrays, self._table_rows, subject)
+        check_indices(arrays, self.table_rows, subject)
         if before_running is not None:
             before_running(arrays)
 
@@ -80,26 +88,35 @@ class Stepper(abc.ABC):
         self.objective.check(arrays, subject, scores_for)
         return arrays
 
+    def feeds(self, batch: Batch) -> Batch:
+        batch = self.layout.converted(batch)
+        return batch if self.prefix is None or not self.layout.count(batch) else self.prefix.completed(batch)
+
     def step(self, share: Batch, examples: int, rate: float) -> Outcome:
         """`share` is this rank's part of a checked batch, and holds that many examples."""
         self._rate[()] = rate
-        share = self.layout.converted(share)
+        share = self.feeds(share)
         counts = self._run(share, self.objective.counts(share, examples))
-        return Outcome(float(self._loss), bool(self._applied), counts[0], self.objective.weight(counts))
+        return Outcome(float(self._loss), bool(self._applied), self.objective.weight(counts))
 
     @abc.abstractmethod
-    def _run(self, share: Batch, counts: list[int]) -> list[int]:
+    def _run(self, share: Batch, counts: list[float]) -> list[float]:
         """Replace the state, and write `_loss` and `_applied`. Returns the counts of the whole batch."""
 
 
 class WholeStepper(Stepper):
     def __init__(
-        self, models: list[ir.Model], state: Mapping[str, Array], runtime: Runtime, examples: Examples
+        self,
+        models: list[ir.Model],
+        state: Mapping[str, Array],
+        runtime: Runtime,
+        examples: Examples,
+        prefix: Prefix | None,
     ) -> None:
-        super().__init__(models, state, runtime, examples)
+        super().__init__(models, state, runtime, examples, prefix)
         results = {self.signature.loss: view(self._loss), self.signature.applied: view(self._applied)}
         self._step = self.state.runner(self._forward, {}, results, self.signature.following)
 
-    def _run(self, share: Batch, counts: list[int]) -> list[int]:
+    def _run(self, share: Batch, counts: list[float]) -> list[float]:
         self._step({**share, self.signature.rate: self._rate})
         return counts

@@ -19,9 +19,11 @@ from onnx_autodiff.runtime.checkpoints import check_output, protected_files, sta
 from onnx_autodiff.runtime.cutting import examples_for
 from onnx_autodiff.runtime.data import batches_of
 from onnx_autodiff.runtime.evaluation import evaluator_for
+from onnx_autodiff.runtime.metrics import LOSS
 from onnx_autodiff.runtime.parallel import SplitStepper
+from onnx_autodiff.runtime.prefix import Prefix
 from onnx_autodiff.runtime.ranks import Ranks
-from onnx_autodiff.runtime.step_model import StepLike, read_step
+from onnx_autodiff.runtime.step_model import Signature, StepLike, read_step
 from onnx_autodiff.runtime.stepper import Stepper, WholeStepper
 from onnx_autodiff.training.split import split_step
 
@@ -73,7 +75,7 @@ class Trainer:
         """The loss that the exported model would have on `data`, which is as for `fit`. The state does not change."""
         batch_size = declared(FitOptions)["batch_size"].checked(batch_size)
         batches = batches_of(data, "the data", self._stepper, self._evaluator, batch_size, is_held_out=True)
-        return self._evaluator().loss((batch for batch, _ in batches.shares(Ranks())), Ranks())
+        return self._evaluator().metrics(batches.whole(Ranks()), Ranks())[LOSS]
 
     def save(self, path: PathLike) -> None:
         """Write the state, for `export` or for another `Trainer`. The file is replaced whole or not at all."""
@@ -82,12 +84,19 @@ class Trainer:
 
 
 def stepper_for(
-    models: list[ir.Model], state: Mapping[str, Array], runtime: Runtime, ranks: Ranks, batch_axis: Sequence[str]
+    models: list[ir.Model],
+    state: Mapping[str, Array],
+    runtime: Runtime,
+    ranks: Ranks,
+    batch_axis: Sequence[str],
+    *,
+    may_repeat_batches: bool = False,
 ) -> Stepper:
     """It consumes `models`."""
-    examples = examples_for(models[0], batch_axis)
+    examples, signature = examples_for(models[0], batch_axis), Signature.of(models)
+    prefix = Prefix.of(models[0], signature.data, signature.loss, runtime) if may_repeat_batches else None
     if len(models) == 1 and ranks.size == 1:
-        return WholeStepper(models, state, runtime, examples)
+        return WholeStepper(models, state, runtime, examples, prefix)
     if len(models) == 1:
         models[:] = split_step(models.pop())
-    return SplitStepper(models, state, runtime, examples, ranks)
+    return SplitStepper(models, state, runtime, examples, prefix, ranks)

@@ -24,13 +24,14 @@ from onnx_autodiff.independence.losses import NotASum, OwnLosses, is_one_number
 from onnx_autodiff.independence.places import placed
 from onnx_autodiff.options.losses import LOSSES, MEAN_AND_SUM
 from onnx_autodiff.options.transforms import Options
+from onnx_autodiff.passes.dce import erase_dead_code
 from onnx_autodiff.prepare.calls import inline_calls
 from onnx_autodiff.prepare.pipeline import prepared_copy
 from onnx_autodiff.rules.registry import rule_of
 from onnx_autodiff.shapes.dims import exact_quotient
 from onnx_autodiff.shapes.facts import Kind, facts_of
 from onnx_autodiff.training.inference import forward_pass
-from onnx_autodiff.training.losses import FORMULAS, TAKING_LABELS
+from onnx_autodiff.training.kinds import CONTRASTIVE, FORMULAS, TAKING_LABELS, TAKING_LISTS
 from onnx_autodiff.training.objective import add_loss
 from onnx_autodiff.training.terms import Term
 
@@ -45,7 +46,19 @@ def examples_of(prepared: ir.Model, terms: Sequence[Term], options: Options) -> 
     terms = [replace(term, output=values[term.name]) for term in terms]
     loss = add_loss(prepared, Interface(prepared), terms, options)
     outputs = [(term.output, record, term.kind) for term, record in zip(terms, loss.records)]
-    return _analysed(prepared, outputs, loss.unreduced, options["reduction"], ())
+    unreduced = [y if kind in TAKING_LISTS else losses for (y, _, kind), losses in zip(outputs, loss.unreduced)]
+    if unreduced != loss.unreduced:  # How those losses treat the examples is known, and beyond the analysis.
+        prepared.graph.outputs[:] = list(dict.fromkeys([*(y for y, _, _ in outputs), *unreduced]))
+        erase_dead_code(prepared)
+    found = _analysed(prepared, outputs, unreduced, options["reduction"], ())
+    for index, (_, term, kind) in enumerate(outputs):
+        lists = dict.fromkeys(filter(None, (term.target, term.lengths)), 0) if kind in TAKING_LISTS else {}
+        found = replace(found, axes=found.axes | lists, merged=[name for name in found.merged if name not in lists])
+        if kind == CONTRASTIVE:
+            scalings = [*found.scalings[:index], Scaling.UNKNOWN, *found.scalings[index + 1 :]]
+            rows = [name for name in found.axes if name not in lists]
+            found = replace(found, axes=lists | found.axes, merged=rows, scalings=scalings)
+    return found
 
 
 def examples_in_step(step: ir.Model, record: manifest.Transform) -> Examples:
@@ -70,6 +83,7 @@ def _analysed(
 ) -> Examples:
     inline_calls(model, keeps=rule_of)
     apart = {*state, *manifest.state_inputs(model).values(), *(term.target for _, term, _ in outputs)}
+    apart |= {term.lengths for _, term, _ in outputs}
     inputs = [value for value in required_inputs(model.graph) if value.name not in apart]
     for value in inputs:
         if value.shape is None and isinstance(value.type, ir.TensorType):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -13,6 +12,7 @@ from onnx_autodiff.emit.arrays import dim, reshape, transpose
 from onnx_autodiff.emit.tensor import END, Tensor, op
 from onnx_autodiff.errors import UsageError
 from onnx_autodiff.graph.manifest import Padding
+from onnx_autodiff.graph.names import OTHER_MASK, TOKEN_MASK
 from onnx_autodiff.graph.scopes import name_of, required_inputs
 from onnx_autodiff.independence.positions import Trail, trail_to
 from onnx_autodiff.shapes.dims import Dim, broadcast_members, unknowns_in
@@ -20,8 +20,6 @@ from onnx_autodiff.shapes.facts import Kind, facts_of, unknown_shape, unknowns_o
 from onnx_autodiff.shapes.infer import trusted_name
 
 NONE, INVERTED = "none", "~"
-_TOKEN_MASK = re.compile(r"(.*)(attention|input)_mask(:\d+)?")  # Ones for tokens, and zeros for padding
-_OTHER_MASK = re.compile(r"(.*[_.])?(pad(ding)?|src|tgt|token|seq(uence)?)_?masks?|masks?", re.IGNORECASE)
 _SEQUENCES = ("input_ids", "inputs_embeds")
 _BY_LABELS = f"Give --padding-mask {NONE}, and give the padded positions the label that --ignore-index names"
 _CHOICES = f"Give --padding-mask NAME if its zeros mark the padding, {INVERTED}NAME if its ones do, or {NONE}"
@@ -53,11 +51,11 @@ def find_padding(
         return padding and replace(padding, is_inverted=name != choice)
     found = []
     for name in masks:
-        if match := _TOKEN_MASK.fullmatch(name):
+        if match := TOKEN_MASK.fullmatch(name):
             positions = _Positions(y, class_axis, inputs, name, match[1])
             if padding := positions.padding(model, source or y, is_chosen=has_positions and not positions.is_encoders):
                 found.append(padding)
-        elif _OTHER_MASK.fullmatch(name) and _Positions(y, class_axis, inputs, name, "").has_vectors_along_it():
+        elif OTHER_MASK.fullmatch(name) and _Positions(y, class_axis, inputs, name, "").has_vectors_along_it():
             raise UsageError(f"'{name}' may mark the padded positions of '{y.name}', which must not count. {_CHOICES}.")
     if len(found) > 1:
         raise UsageError(

@@ -50,6 +50,7 @@ def add_update(
     *,
     options: Options,
     undecayed: Container[Variable],
+    rate_scales: Mapping[Variable, float],
     scale: LossScale | None,
 ) -> None:
     """`gradients` come in the order of the forward pass, and `statistics` holds the running statistics' new values."""
@@ -67,7 +68,8 @@ def add_update(
         for weight, g in totals.items():
             current_builder().work_for(weight.name, "update")
             own = settings | {"weight_decay": 0} if weight in undecayed else settings
-            Update(weight, variables, own, rate, count.now).apply(FORMULAS[str(options["optimizer"])], g)
+            update = Update(weight, variables, own, rate * rate_scales.get(weight, 1), count.now)
+            update.apply(FORMULAS[str(options["optimizer"])], g)
 
     def accumulate() -> None:
         seen, sums = variables.shared("accumulated"), {weight: variables.slot(weight, "grad") for weight in gradients}

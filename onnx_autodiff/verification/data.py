@@ -12,7 +12,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from onnx_autodiff.data import read_arrays
+from onnx_autodiff.data.arrays import read_arrays
 from onnx_autodiff.errors import FileError, UsageError
 from onnx_autodiff.graph.scopes import name_of, required_inputs
 from onnx_autodiff.graph.tensors import Array

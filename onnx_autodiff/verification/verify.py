@@ -22,7 +22,6 @@ from onnx_autodiff.errors import AutodiffError, UsageError
 from onnx_autodiff.graph import manifest, state
 from onnx_autodiff.graph.blame import blaming_damage
 from onnx_autodiff.graph.load import ModelLike, source_files, working_copy
-from onnx_autodiff.graph.manifest import Role
 from onnx_autodiff.graph.outputs import check_destination, files_at
 from onnx_autodiff.options.declare import check_callback, declared, documented, filled, flag
 from onnx_autodiff.options.running import CheckOptions, VerifyOptions
@@ -158,7 +157,7 @@ def _examine(
     examination.run(
         given,
         training.target_maker(bench) if training else None,
-        smallest_batch=2 if transform and transform.ports(Role.STATISTIC) else 1,
+        smallest_batch=training.smallest_batch if training else 1,
         may_broadcast=not (transform and "examples" in transform.options),
     )
     if training is not None and examination.latest is not None:

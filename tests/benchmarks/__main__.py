@@ -6,6 +6,7 @@ import sys
 from tests.benchmarks.processes import ROOT, THREADS, cpu_model
 
 BENCHMARKS = ("steps", "memory", "lora", "loops", "derivatives", "parallel", "scale")
+ON_REQUEST = ("tuning",)  # It needs data from Debian's packages.
 
 
 def run(benchmark, *arguments):
@@ -16,7 +17,7 @@ def run(benchmark, *arguments):
 
 print(f"{cpu_model()}, {THREADS} threads\n", flush=True)
 chosen = sys.argv[1:] or BENCHMARKS
-if workloads := [name for name in chosen if name not in BENCHMARKS]:
+if workloads := [name for name in chosen if name not in BENCHMARKS + ON_REQUEST]:
     run("steps", *workloads)
-for name in filter(BENCHMARKS.__contains__, chosen):
+for name in filter((BENCHMARKS + ON_REQUEST).__contains__, chosen):
     run(name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -155,6 +155,8 @@ class InputMaker:
         found: list[Shapes] = []
         for sizes in (sizes for sizes in _SIZES if sizes is not _SIZES[1] or self._smallest_batch == 1):
             chosen = dict(self._fixed)
+            if self._smallest_batch > 2:
+                sizes = replace(sizes, free=(self._smallest_batch, *sizes.free[1:]))
             shapes = {value: _shape(value, sizes, chosen) for value in self._guessed}
             is_small = all(np.prod(shape, dtype=float) <= _MAX_ELEMENTS for shape in shapes.values())
             if shapes not in found and (is_small or not found):

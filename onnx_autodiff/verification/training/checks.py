@@ -20,7 +20,7 @@ from onnx_autodiff.options.losses import LOSSES
 from onnx_autodiff.options.optimizers import hyperparameters
 from onnx_autodiff.options.transforms import from_stored
 from onnx_autodiff.shapes.facts import facts_of
-from onnx_autodiff.training.losses import ALONG_AN_AXIS
+from onnx_autodiff.training.kinds import ALONG_AN_AXIS, BY_EXAMPLE, CONTRASTIVE, TAKING_CHANCES, TAKING_LISTS
 from onnx_autodiff.training.split import split_step
 from onnx_autodiff.training.terms import Term
 from onnx_autodiff.verification.bounded import ModelFile
@@ -89,6 +89,13 @@ class Training:
         contract = contract_of(forward.model, manifest.read(self.gradient)[-1], forward.sources | fed, forward.loss)
         self.contract = replace(contract, overrides=overrides)
 
+    @property
+    def smallest_batch(self) -> int:
+        """With fewer rows, a contrastive loss has no rivals, and a batch no statistics."""
+        if any(term.kind == CONTRASTIVE for term in self._forward.terms):
+            return 6
+        return 2 if self._transform.ports(Role.STATISTIC) else 1
+
     def target_maker(self, bench: Bench) -> Maker:
         """Targets are shaped by what the model predicts, which only a run tells."""
         forward = self._forward
@@ -100,7 +107,13 @@ class Training:
             assert predictor is not None
             ys = predictor.run({name: datum for name, datum in by_name(feeds).items() if name in taken}, PLAIN, budget)
             shapes = {output: y.shape for output, y in zip(outputs, ys.values())}
-            return {target: self._target(target, output, shapes[output]) for target, output in forward.targets.items()}
+            lists: dict[str | None, Array] = {}
+            for term in (term for term in forward.terms if term.kind in TAKING_LISTS):
+                lists |= self._lists(term, shapes[term.output], by_name(feeds))
+            return {
+                target: lists[target.name] if target.name in lists else self._target(target, output, shapes[output])
+                for target, output in forward.targets.items()
+            }
 
         return Maker(list(forward.targets), make)
 
@@ -130,7 +143,7 @@ class Training:
 
     def has_formulas_for(self, axes: Mapping[ir.Value, int]) -> bool:
         terms = self._forward.terms
-        return bool(terms) and all(term.kind in LOSSES and term.output in axes for term in terms)
+        return bool(terms) and all(t.kind in LOSSES and t.kind not in BY_EXAMPLE and t.output in axes for t in terms)
 
     def own_losses(self, values: Mapping[ir.Value, Datum], axes: Mapping[ir.Value, int], count: int) -> Array:
         """The loss of each example as a batch of one, from the formulas. `axes` tells where the examples lie."""
@@ -145,12 +158,31 @@ class Training:
         y, found = values[term.output], term.found
         inputs = {value.name: values[value] for value in self._forward.model.graph.inputs}
         target = y if found.target is None else inputs[found.target]
-        real = (
-            np.ones(y.shape, bool)
-            if found.padding is None
-            else formulas.real_positions(inputs[found.padding.mask], found.padding, found.class_axis, y.shape)
-        )
-        return y, np.expand_dims(target, found.class_axis) if target.ndim < y.ndim else target, real
+        if lesson := self._forward.lessons[self._forward.terms.index(term)]:
+            with np.errstate(all="ignore"):
+                target = formulas.taught(term.kind, values[lesson], found, self._forward.options)
+        if target.ndim < y.ndim and term.kind not in TAKING_LISTS:
+            target = np.expand_dims(target, found.class_axis)
+        return y, target, formulas.real_elements(found, inputs, y.shape)
+
+    def _lists(self, term: Term, shape: tuple[int, ...], inputs: dict[str, Datum]) -> dict[str | None, Array]:
+        """Groups of two rows if their number allows, or transcripts that the frames can hold."""
+        found, options, rng = term.found, self._forward.options, self._rng
+        if term.kind == CONTRASTIVE:
+            rows = next((rows for rows in range(2, shape[0]) if shape[0] % rows == 0), shape[0])
+            return {found.target: np.arange(shape[0] // rows)}
+        classes, examples = found.class_axis % 3, found.examples_axis
+        frames = shape[3 - classes - examples]
+        lengths = np.maximum(frames - np.arange(shape[examples]) % 2, 1)
+        real = formulas.real_elements(found, {**inputs, found.lengths or "": lengths}, shape)
+        most = (np.moveaxis(real, (examples, classes), (0, 2))[..., 0].sum(1, keepdims=True) + 1) // 2
+        labels = (rng.integers(1, shape[classes], (shape[examples], (frames + 1) // 2)) + options["blank"]) % shape[
+            classes
+        ]
+        return {
+            found.lengths: lengths,
+            found.target: np.where(np.arange(labels.shape[1]) < most, labels, options["ignore_index"]),
+        }
 
     def _formula(self, term: Term, y: Array, target: Array, real: Array) -> float:
         with np.errstate(all="ignore"):
@@ -176,7 +208,7 @@ class Training:
             target: Array = np.asarray(rng.integers(0, classes, sizes))
             if target.size > 2 and kinds <= set(LOSSES):
                 target.flat[-1] = options["ignore_index"]
-        elif kinds <= set(LOSSES) - {"bce", "kl"}:
+        elif kinds <= set(LOSSES) - {*TAKING_CHANCES, "kl"}:
             target = rng.standard_normal(sizes)
         else:
             target = rng.uniform(0.1, 0.9, sizes)

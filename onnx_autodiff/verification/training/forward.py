@@ -55,6 +55,7 @@ class Forward:
     keeps_outputs: bool
     sources: dict[str, ir.Value]  # By the names that they had before the loss took any
     loss: ir.Value | None
+    lessons: list[ir.Value | None]  # For each term, its teacher's output
 
 
 def is_for_training(transform: Transform) -> bool:
@@ -72,7 +73,7 @@ def forward_model(source: ir.Model, derived: ir.Model, transform: Transform) -> 
     mode.set_randomness()
     terms = recorded_terms(transform, derived, model)
     predictor, sources = _predictor(model, terms), values_by_name(model.graph)
-    loss = add_loss(model, interface, terms, options, transform.ports(Role.LOSS)[LOSS]).total if terms else None
+    loss = add_loss(model, interface, terms, options, transform.ports(Role.LOSS)[LOSS]) if terms else None
     for role in (Role.WEIGHT, Role.CONSTANT):
         stored = [sources[name] for name in transform.ports(role) if name in sources]
         interface.feed_stored(stored, role, widen=transform.step is not None)
@@ -88,6 +89,7 @@ def forward_model(source: ir.Model, derived: ir.Model, transform: Transform) -> 
     make_names_unique(model)
     keeps_outputs = not has_modes or not (options["optimizer"] or options["dropout"] or options["batchnorm"])
     keeps_outputs &= not (options["lora"] and transform.ports(Role.WEIGHT))  # Those adapters are moved off zero.
+    keeps_outputs &= not (options["head"] or options["requantize"])
     return Forward(
         model,
         predictor,
@@ -98,7 +100,8 @@ def forward_model(source: ir.Model, derived: ir.Model, transform: Transform) -> 
         batch_norms,
         keeps_outputs and not mode.has_noise,
         sources,
-        loss,
+        loss.total if loss else None,
+        loss.lessons if loss else [],
     )
 
 

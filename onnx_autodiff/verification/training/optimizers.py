@@ -64,9 +64,11 @@ def next_state(transform: Transform, step: Step, fed: Mapping[str, Array], rate:
     factor = -1.0 if step.hyperparameters["maximize"] else 1.0
     if options["clip_norm"] is not None:
         factor *= min(1, options["clip_norm"] / (np.sqrt(sum(np.vdot(g, g) for g in gradients.values())) + 1e-6))
+    given = (text.rpartition("=") for text in options.get("rate_scale", ()))
+    factors = {transform.ports(Role.WEIGHT).get(weight): float(factor) for weight, _, factor in given}
     spared = {name for weight, name in transform.ports(Role.WEIGHT).items() if weight in options["no_decay"]}
     for weight, g in gradients.items():
-        h = SimpleNamespace(**step.hyperparameters, lr=rate, t=int(shared["step"]))
+        h = SimpleNamespace(**step.hyperparameters, lr=rate * factors.get(weight, 1), t=int(shared["step"]))
         h.weight_decay *= weight not in spared
         state[weight] = OPTIMIZERS[options["optimizer"]](state[weight], factor * g, slots[weight], h)
     return state, True

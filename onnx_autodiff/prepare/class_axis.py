@@ -12,8 +12,8 @@ from onnx_autodiff.graph.scopes import operator_name
 from onnx_autodiff.graph.traits import ELEMENTWISE, RESHAPES
 from onnx_autodiff.graph.walks import each, memoized
 from onnx_autodiff.prepare.logarithms import normalized
+from onnx_autodiff.prepare.scores import Place, across_graphs
 from onnx_autodiff.shapes.facts import facts_of
-from onnx_autodiff.training.scores import Place, across_graphs
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose", "FusedConv", "ConvInteger", "QLinearConv", "DeformConv")
 _PRODUCTS = ("MatMul", "Gemm", "MatMulNBits", "MatMulBnb4", "MatMulInteger", "QLinearMatMul", "FusedMatMul")

@@ -25,6 +25,7 @@ from onnx_autodiff.shapes.signs import Sign, signs
 _SLACK = 1e-3  # For an epsilon that was added, or weights that add up to 1 but for rounding
 _SOURCES = {
     **dict.fromkeys(("Softmax", "com.microsoft.QLinearSoftmax"), Scores.PROBABILITIES),
+    "ai.onnx.ml.TreeEnsembleClassifier": Scores.PROBABILITIES,
     **dict.fromkeys(("Sigmoid", "HardSigmoid", "com.microsoft.QLinearSigmoid"), Scores.SIGMOIDS),
 }
 # The result is made of the first input's elements, or of averages of them.

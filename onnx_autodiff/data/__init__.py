@@ -1,0 +1,1 @@
+"""Reading a user's data, and turning it into the arrays that a model takes."""

@@ -1,0 +1,98 @@
+"""Finding a model, and the files that say how its data is prepared: in a folder, or on the Hugging Face hub."""
+
+from __future__ import annotations
+
+import glob
+import json
+import os
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnx_autodiff.data.extras import importing
+from onnx_autodiff.errors import FileError, UsageError
+from onnx_autodiff.options.declare import PathLike
+
+CONFIG, TOKENIZER, PREPROCESSOR = "config.json", "tokenizer.json", "preprocessor_config.json"
+TOKENIZER_FILES = (
+    *(TOKENIZER, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.txt", "vocab.json"),
+    *("merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
+)
+_USUAL_FILE, _SUBFOLDER = "model.onnx", "onnx"
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    """`stem` is what an output is named after."""
+
+    file: Path
+    folder: Path
+    stem: Path
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        path = self.folder / name
+        try:
+            settings = json.loads(path.read_bytes()) if path.is_file() else {}
+        except (OSError, ValueError) as error:
+            raise FileError(f"cannot read {path}: {error}. Correct it, or download it again.") from error
+        if not isinstance(settings, dict):
+            raise FileError(f"{path} holds no JSON object. Correct it, or download it again.")
+        return settings
+
+
+def locate(model: PathLike, file: str | None) -> ModelFolder:
+    if not isinstance(model, str | os.PathLike):
+        raise UsageError(f"expected a file, a folder or a name on the hub, not {type(model).__name__}. Save the model.")
+    path = Path(model)
+    if path.is_dir():
+        names = [
+            found.relative_to(path).as_posix() for pattern in ("*.onnx", "onnx/*.onnx") for found in path.glob(pattern)
+        ]
+        chosen = file if file and (path / file).is_file() else _chosen(names, file, path)
+        return ModelFolder(path / chosen, path, path if path.name not in ("", "..") else path.resolve())
+    is_name = re.fullmatch(r"[\w.-]+/[\w.-]+", os.fspath(model)) and path.suffix != ".onnx" and not path.parent.exists()
+    if is_name:
+        return _downloaded(os.fspath(model), file)
+    if not path.exists():
+        raise FileError(f"cannot read {path}: there is no such file or folder. Check the path.")
+    if file is not None:
+        raise UsageError(f"--file picks among the files of a folder, and {path} is one file. Leave it out.")
+    folder = path.absolute().parent
+    is_below = folder.name == _SUBFOLDER and not (folder / CONFIG).exists()
+    return ModelFolder(path, folder.parent if is_below else path.parent, path.with_suffix(""))
+
+
+def _chosen(names: Collection[str], file: str | None, subject: object) -> str:
+    wanted = file or _USUAL_FILE
+    if found := [name for name in (wanted, f"{_SUBFOLDER}/{wanted}") if name in names]:
+        return found[0]
+    if not names:
+        raise FileError(f"{subject} holds no ONNX file. Choose a model that has one, or export one with Optimum.")
+    if file or len(names) > 1:
+        raise UsageError(f"{subject} has no {wanted}. Choose with --file from {', '.join(sorted(names))}.")
+    return next(iter(names))
+
+
+def _downloaded(name: str, file: str | None) -> ModelFolder:
+    with importing("text", f"downloading {name}"):
+        import huggingface_hub as hub
+
+    def fetch(*models: str) -> Path:
+        patterns = [glob.escape(model) + suffix for model in models for suffix in ("", "[._]data*")]
+        return Path(hub.snapshot_download(name, allow_patterns=[CONFIG, PREPROCESSOR, *TOKENIZER_FILES, *patterns]))
+
+    usual = [f"{place}{file or _USUAL_FILE}" for place in ("", f"{_SUBFOLDER}/")]
+    try:
+        folder = fetch(*usual)  # This also works offline, from the cache.
+        if (chosen := next((model for model in usual if (folder / model).is_file()), None)) is None:
+            chosen = _chosen([found for found in hub.list_repo_files(name) if found.endswith(".onnx")], file, name)
+            folder = fetch(chosen)
+    except (FileError, UsageError):
+        raise
+    except Exception as error:  # They share no base class.
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+        raise FileError(f"{name} is no folder here, and cannot be downloaded: {cause}. Check the name.") from error
+    return ModelFolder(folder / chosen, folder, Path(name.partition("/")[2]))
