@@ -10,15 +10,11 @@ SLOW := network or external or exhaustive
 .PHONY: demo browser test test-all lint bench models install-mpi install-web install-cpp
 .NOTPARALLEL:
 
-# Fine-tunes the published MiniLM, which it downloads, and prints the held-out accuracy before and after.
-demo: $(VENV)/.installed-examples
-	$(BIN)/python examples/minilm.py build/demo
-	$(BIN)/onnx-autodiff grad build/demo/model.onnx --loss build/demo/loss.onnx --optimizer adamw \
-		--freeze embeddings --verify -o build/demo/step.onnx
-	$(BIN)/onnx-autodiff fit build/demo/step.onnx --data build/demo/train.npz \
-		--epochs 2 --learning-rate 0.0003 --warmup 10 --schedule cosine -o build/demo/trained.safetensors
-	$(BIN)/onnx-autodiff export build/demo/model.onnx build/demo/trained.safetensors -o build/demo/tuned.onnx
-	$(BIN)/python examples/minilm.py build/demo build/demo/tuned.onnx
+# Fine-tunes the published MiniLM, which it downloads, and prints its accuracy on held-out text.
+demo: $(VENV)/.installed-text
+	$(BIN)/python examples/docstrings.py build/demo
+	$(BIN)/onnx-autodiff finetune Xenova/all-MiniLM-L6-v2 --data build/demo/train.csv -o build/demo/tuned
+	$(BIN)/onnx-autodiff evaluate build/demo/tuned --data build/demo/test.csv
 
 # Serves a page that trains the same model.
 browser: $(VENV)/.installed-examples install-web

@@ -19,7 +19,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     for language, code in blocks:
         if language == "python":
             exec(code, namespace)
-        for arguments in re.findall(r"^onnx-autodiff (.*)", code, re.MULTILINE):
+        # The demo downloads, and has a test of its own.
+        for arguments in re.findall(r"^onnx-autodiff (?!.*build/demo)(.*)", code, re.MULTILINE):
             assert command(shlex.split(arguments, comments=True)) == 0
     assert "derived" in namespace
 

@@ -10,7 +10,7 @@ from tests.support.command import succeeds
 from tests.support.models import EXAMPLES, ROOT
 
 PAGES = [
-    *("ci", "conventions", "derivatives", "files", "operators", "performance", "popart", "published-files"),
+    *("ci", "conventions", "derivatives", "edits", "files", "operators", "performance", "popart", "published-files"),
     *("runtimes", "verify"),
 ]
 

@@ -16,6 +16,7 @@ from tests.support.models import ROOT, linear
 ONLY_FLAGS = {"output", "verify", "json", "debug", "all"}
 ONLY_KEYWORDS = {"model", "derived", "state", "progress", "callees"}
 STORED = """
+    add_dropout blank class_weights focal_gamma head head_from head_pooling rate_scale requantize teacher temperature
     accumulate allow_zero alpha amsgrad batchnorm betas callees centered checkpoint class_axis clip_norm compact_state
     dampening dim dropout eps expose freeze ignore_index initial_accumulator_value input_shape label_smoothing
     lora lora_alpha lora_rank loss lr_decay marks_stops maximize momentum nesterov no_decay of opset optimizer
@@ -57,13 +58,16 @@ def test_the_manual_has_every_option_as_it_is_declared():
 def test_the_stored_names_are_those_of_the_format():
     derived = ad.grad(linear(), loss="mse", optimizer="sgd", lora="@weights")
     ((transform,),) = (json.loads(entry.value)["transforms"] for entry in derived.metadata_props)
-    assert sorted(transform["options"]) == STORED.split()
+    assert sorted(transform["options"]) == sorted(STORED.split())
     assert transform["edits"] == [
         {"edit": "empty caches"},
         {"edit": "adapters", "weights": ["w"], "rank": 8, "alpha": 16.0},
     ]
     assert list(transform) == ["name", "options", "inputs", "outputs", "step", "terms", "edits"]
-    assert " ".join(transform["terms"][0]) == "class_axis target scores padding loss_model shared"
+    assert (
+        " ".join(transform["terms"][0])
+        == "class_axis target scores padding loss_model shared examples_axis lengths lesson"
+    )
     assert " ".join(transform["step"]["examples"]) == "axes merged scalings doubt is_refuted interleaved"
     assert " ".join(transform["step"]) == (
         "source hyperparameters fills gradients statistics losses structure examples has_noise word"

@@ -14,8 +14,8 @@ from onnx_autodiff.edits.outline import Outline
 from onnx_autodiff.edits.patch import Patch
 from onnx_autodiff.edits.stored_weights import GIVE_THE_SOURCE, store
 from onnx_autodiff.errors import UsageError
-from onnx_autodiff.graph.names import OTHER_MASK, TOKEN_MASK
-from onnx_autodiff.graph.scopes import is_used, name_of, value_names
+from onnx_autodiff.graph.names import OTHER_MASK, TOKEN_MASK, Namespace
+from onnx_autodiff.graph.scopes import defined_in, is_used, name_of
 from onnx_autodiff.graph.state import HEAD, HEAD_WEIGHTS
 from onnx_autodiff.passes.dce import erase_dead_code
 from onnx_autodiff.prepare.class_axis import class_axis_of
@@ -65,18 +65,19 @@ class Head:
             raise UsageError(f"a new head was trained on '{self.value}', which the model lacks. {GIVE_THE_SOURCE}.")
         features, mask = _Features.of(outline, x), _mask(outline) if self.pooling == "mean" else None
         _keep_only(source, x)
-        names, opset = value_names(graph), source.opset_imports.setdefault("", _OPSET_IF_NONE)
-        for value in (value for value in outline.values.values() if value.name == LOGITS and value.graph):
-            value.name = names.claim(LOGITS)
+        names = Namespace(map(name_of, (*defined_in(graph), *graph)))
+        for value in [value for value in defined_in(graph) if value.name in (LOGITS, FEATURES, *HEAD_WEIGHTS)]:
+            value.name = names.claim(name_of(value))
+        opset = source.opset_imports.setdefault("", _OPSET_IF_NONE)
         emit, positions = Patch(names, "new_head"), features.positions if self.pooling == "none" else []
         pooled = emit("Identity", _pooled(emit, x, features, self.pooling, mask, opset))
-        pooled.name = names.claim(FEATURES)
+        pooled.name = FEATURES
 
         is_convolution = bool(positions) and features.axis == 1
         shape = (self.outputs, features.width, *[1] * len(positions) * is_convolution)
         start = np.random.default_rng(0).uniform(-1, 1, shape) * _STARTING_SHARE / math.sqrt(features.width)
         weight, bias = (
-            store(source, names.claim(name), ir.tensor(array.astype(features.dtype.numpy())))
+            store(source, name, ir.tensor(array.astype(features.dtype.numpy())))
             for name, array in zip(HEAD_WEIGHTS, (start, np.zeros(self.outputs)))
         )
         if not positions:

@@ -23,6 +23,8 @@ from onnx_autodiff.runtime.stepper import Stepper
 PROBED = ("cross-entropy", "focal", "bce", "binary-focal", "mse", "l1", "huber")
 _MOST_ROWS = 8192
 _PENALTIES = np.geomspace(1e-7, 1, 29)  # Relative to the features' total variance
+# A head that is sure of the training data would leave the layers before it only its few mistakes to learn from.
+_CONFIDENCE = 1 / 3
 _SHARPNESSES, _THRESHOLDS = np.geomspace(1, 32, 21), np.linspace(0.1, 0.9, 9)
 
 
@@ -50,11 +52,12 @@ def probe(stepper: Stepper, evaluator: Evaluator, batches: Iterable[Batch], rank
     x, y = (np.concatenate(part).astype(float) for part in zip(*itertools.chain(*ranks.gathered(rows))))
     if len(x) > 1 and np.isfinite(x).all() and np.isfinite(y).all() and np.ptp(x, 0).any():
         y = np.equal.outer(y, np.arange(len(bias))).astype(float) if term.labels else y
-        matrix, bias[:] = ranks.from_first(lambda: _fitted(x, y, term))
+        confidence = 1 if stepper.signature.trained == set(HEAD_WEIGHTS) else _CONFIDENCE
+        matrix, bias[:] = ranks.from_first(lambda: _fitted(x, y, term, confidence))
         weight[:] = matrix.T.reshape(weight.shape)
 
 
-def _fitted(x: Array, y: Array, term: Term) -> tuple[Array, Array]:
+def _fitted(x: Array, y: Array, term: Term, confidence: float) -> tuple[Array, Array]:
     """For classes, the predicted shares are then made logits, by the factor and offset that fit the left-out rows."""
     matrix, bias, held_out = _ridge(x, y)
     if term.kind in ("mse", "l1", "huber"):
@@ -66,7 +69,7 @@ def _fitted(x: Array, y: Array, term: Term) -> tuple[Array, Array]:
         return float(partition.sum() - (logits * y).sum())
 
     sharpness, threshold = min(itertools.product(_SHARPNESSES, [0.0] if term.labels else _THRESHOLDS), key=loss)
-    return sharpness * matrix, sharpness * (bias - threshold)
+    return confidence * sharpness * matrix, confidence * sharpness * (bias - threshold)
 
 
 def _ridge(x: Array, y: Array) -> tuple[Array, Array, Array]:

@@ -120,7 +120,7 @@ class Run:
         if not is_complete:
             self.speed = self.examples / (time.perf_counter() - self.started)
         if self.progress is not None:
-            rate, before = self.rates.rate(self.position.steps - 1), self.position.before
+            rate, before = self.rates.rate(max(self.position.steps - 1, 0)), self.position.before
             self.progress(
                 Progress(epoch, is_complete, self.batches.length, rate, self.speed, self.options["epochs"], before)
             )

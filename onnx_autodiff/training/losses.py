@@ -31,6 +31,8 @@ class Prediction:
 
     def log_chances(self) -> tuple[Tensor, Tensor]:
         """The logarithms of each element's probability, and of its complement."""
+        if self.scores is Scores.LOGITS:
+            return -softplus(-widened(self.y)), -softplus(widened(self.y))
         if self.scores is Scores.LOG_PROBABILITIES:
             return widened(self.y), bounded_log(1 - op.Exp(widened(self.y)))
         logarithms = Logarithms()

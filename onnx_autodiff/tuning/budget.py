@@ -21,6 +21,7 @@ from onnx_autodiff.shapes.facts import facts_of
 
 _MOST_PRODUCTS = 10**9  # For one example, in the forward pass through what trains
 _SMALL = 10**6  # Parameters
+_SLIVER = 1 / 15
 _PATCHES_IF_UNKNOWN = 200
 
 
@@ -71,11 +72,16 @@ class Weights:
     def is_small(self) -> bool:
         return sum(weight.size for weight in self.all) < _SMALL
 
-    def affordable(self, *, has_device: bool) -> list[Weight]:
-        """Not the embeddings before a large model's first layer, of which the data would move only a few rows."""
+    def affordable(self, *, has_device: bool, head_may_do: bool) -> list[Weight]:
+        """Not the embeddings before a large model's first layer, of which the data would move only a few rows.
+
+        If the `head_may_do` alone, a mere sliver of the model is not worth its time.
+        """
         budget = math.inf if has_device or self.is_small else _MOST_PRODUCTS
         costs = itertools.accumulate(weight.cost for weight in reversed(self.all))
         chosen = self.all[sum(cost > budget for cost in costs) :]
+        if head_may_do and sum(weight.cost for weight in chosen) < _SLIVER * sum(weight.cost for weight in self.all):
+            return []
         first = next((index for index, weight in enumerate(chosen) if weight.cost), 0)
         return [weight for weight in chosen[0 if self.is_small else first :] if weight.is_trainable]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import string
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
@@ -26,7 +27,7 @@ def targets_of(model: ir.Model, record: Transform, task: Task, made: Mapping[str
     """The inputs that take the labels, and whether each takes floats. The encoder has `made` the others."""
     own = {term.target for term in record.terms}.union(_NAMES_FOR_LABELS) if task.name != DISTILL else set()
     names = [port.name for port in record.inputs if port.role is Role.TARGET and port.name not in made]
-    if unknown := [name for name in names if name not in own]:
+    if unknown := [name for name in names if not {name, name.rstrip(string.digits)} & own]:
         raise UsageError(
             f"the loss takes '{unknown[0]}', which the data does not give. A loss of your own gets the labels "
             "if it calls them target. For other inputs, use `grad` and `fit`."

@@ -32,7 +32,7 @@ from onnx_autodiff.tuning import output
 from onnx_autodiff.tuning.curves import curves_svg
 from onnx_autodiff.tuning.datasets import dataset, split, targets_of
 from onnx_autodiff.tuning.examples import Reader
-from onnx_autodiff.tuning.recipe import recipe_for
+from onnx_autodiff.tuning.recipe import Case, recipe_for
 from onnx_autodiff.tuning.subject import Subject
 from onnx_autodiff.tuning.tasks import task_of
 
@@ -135,7 +135,9 @@ class Job:
             task.check(held_out)
         if teacher and task.classes and not task.is_known:
             raise UsageError(f"the labels in {data} are not the teacher's classes. Give --task distill to ignore them.")
-        self.recipe = recipe = recipe_for(task, subject, teacher, reader, examples, len(parts[0]), options)
+        self.recipe = recipe = recipe_for(
+            Case(task, subject, teacher, reader.encoder, examples, len(parts[0]), options)
+        )
 
         self.step, summary = derive("grad", subject.model, recipe.grad)
         for message in summary.warnings:
@@ -203,7 +205,7 @@ class Job:
             grad["rate_scale"][HEAD_WEIGHTS[0]] if "rate_scale" in grad and not self.options["rate_scale"] else None
         )
         head = f" ({fit['learning_rate'] * factor:g} for the head)" if factor else ""
-        size = fit["batch_size"] * grad.get("accumulate", 1)
+        size = fit["batch_size"] * grad["accumulate"]
         yield (
             f"The optimizer is {grad['optimizer']}, at a learning rate of {fit['learning_rate']:g}{head}, on a "
             f"{fit['schedule']} schedule with {fit['warmup']:,} steps of warm-up. There are up to {fit['epochs']:,} "

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from onnx_autodiff.data.encoder import Encoder
 from onnx_autodiff.edits.head import LOGITS, Head, pooling_for
 from onnx_autodiff.errors import UsageError
 from onnx_autodiff.graph.load import working_copy
@@ -19,11 +19,12 @@ from onnx_autodiff.options.losses import BALANCED, LOSSES
 from onnx_autodiff.options.running import CPU
 from onnx_autodiff.options.transforms import GradOptions
 from onnx_autodiff.options.tuning import DISTILL, EMBED, TAG, FinetuneOptions
+from onnx_autodiff.prepare.select import WEIGHTS
 from onnx_autodiff.runtime.metrics import LOSS
 from onnx_autodiff.runtime.ranks import launched
 from onnx_autodiff.tuning.budget import Weights
 from onnx_autodiff.tuning.datasets import balanced_weights
-from onnx_autodiff.tuning.examples import Examples, Reader
+from onnx_autodiff.tuning.examples import Examples
 from onnx_autodiff.tuning.subject import Subject
 from onnx_autodiff.tuning.tasks import Task
 
@@ -38,11 +39,8 @@ class Pace:
     epochs: tuple[int, int]
 
 
-_SMALL_MODEL = Pace(3e-3, 32, 60_000, (5, 100))
-_ADAPTED = Pace(5e-4, 16, 1_800, (2, 10))
-_PRETRAINED = Pace(1e-4, 16, 1_800, (2, 10))
-_EMBEDDING = Pace(5e-5, 32, 1_800, (2, 10))
-_COPYING = Pace(2e-5, 16, 1_800, (2, 10))  # From a teacher that the model already resembles
+_SMALL, _LARGE = Pace(3e-3, 32, 60_000, (5, 100)), Pace(1e-4, 16, 1_400, (2, 10))
+_FEW_EXAMPLES = 2000
 _HEAD_RATE = 1e-3
 # By a task's own loss: those that give the same metrics
 _MEASURED_ALIKE = {
@@ -58,68 +56,81 @@ class Recipe:
     """The keywords of `grad` and of `fit`."""
 
     grad: dict[str, Any]
-    fit: dict[str, Any] = field(default_factory=dict)
+    fit: dict[str, Any]
 
 
-def recipe_for(
-    task: Task,
-    subject: Subject,
-    teacher: Subject | None,
-    reader: Reader,
-    examples: Examples,
-    count: int,
-    options: FinetuneOptions,
-) -> Recipe:
-    """`count` of the `examples` are for training."""
-    given: Mapping[str, Any] = options
-    grad = {"optimizer": "adamw", "clip_norm": 1.0} | {
-        option.name: given[option.name] for option in changed(GradOptions, given)
-    }
-    model, head = working_copy(subject.outline.source), _head(task, subject, teacher, options)
+@dataclass(frozen=True)
+class Case:
+    """What a recipe follows from. `count` of the `examples` are for training."""
+
+    task: Task
+    subject: Subject
+    teacher: Subject | None
+    encoder: Encoder[Any]
+    examples: Examples
+    count: int
+    options: FinetuneOptions
+
+
+def recipe_for(case: Case) -> Recipe:
+    task, teacher, options = case.task, case.teacher, case.options
+    head = _head(task, case.subject, teacher, options)
+    is_labelled = bool(task.width) and (teacher is None or task.loss == "cross-entropy")
+    probes = head is not None and is_labelled and options["probe"] and options["state"] is None
+    weights = _weights(case, head)
+    pace = _pace(case, weights, is_copying=teacher is not None and head is None)
+    rate = pace.learning_rate if options["learning_rate"] is None else options["learning_rate"]
+    size, steps_per_update = _batches(case, options["batch_size"] or pace.batch_size)
+    epochs = options["epochs"] or int(np.clip(round(pace.examples / case.count), *pace.epochs))
+
+    grad: dict[str, Any] = {"optimizer": "adamw", "clip_norm": 1.0, "accumulate": steps_per_update}
+    grad |= _selection(case, weights, head_may_do=probes and case.count < _FEW_EXAMPLES)
+    if not weights.is_small or steps_per_update > 1:
+        grad["batchnorm"] = "frozen"  # A few small batches give worse statistics than the stored ones.
+    if head is not None and (options["prepare_only"] or not probes) and 0 < rate < _HEAD_RATE:
+        grad["rate_scale"] = dict.fromkeys(HEAD_WEIGHTS, _HEAD_RATE / rate)
+    grad |= {option.name: options.get(option.name) for option in changed(GradOptions, options)}
+    grad["loss"] = _losses(task, LOGITS if head else case.subject.output, teacher, options)
     if head is not None:
-        head.apply(model)
         grad |= {"head": head.outputs, "head_from": head.value, "head_pooling": head.pooling}
-    grad["loss"] = _losses(task, LOGITS if head else subject.output, teacher, options)
     if teacher is not None:
         grad["teacher"] = teacher.folder.file
     if options["class_weights"] == BALANCED:
-        grad["class_weights"] = balanced_weights(examples, task)
-
-    rows = subject.fixed_batch or 1
-    typical, _ = examples.items[int(np.argsort(examples.lengths)[len(examples) // 2])]
-    longest = max(typical, key=reader.encoder.length)
-    weights = Weights.of(model, reader.encoder.arrays([longest] * rows), rows / len(typical))
-    is_chosen = bool(options["wrt"] or options["freeze"] or options["lora"])
-    trained = weights.all if is_chosen else weights.affordable(has_device=options["provider"] != CPU)
-    if frozen := [weight.name for weight in weights.all if weight not in trained and weight.is_trainable]:
-        grad["freeze"] = frozen
-    if any(weight.is_quantized and weight.is_trainable for weight in trained):
-        grad["straight_through" if is_chosen else "requantize"] = True
-    if not weights.is_small:
-        grad.setdefault("batchnorm", "frozen")  # A few small batches give worse statistics than the stored ones.
-
-    pace = _pace(task, weights, is_copying=teacher is not None and head is None, is_adapted=bool(options["lora"]))
-    rate = pace.learning_rate if options["learning_rate"] is None else options["learning_rate"]
-    if head is not None and not options["rate_scale"] and 0 < rate < _HEAD_RATE:
-        grad["rate_scale"] = dict.fromkeys(HEAD_WEIGHTS, _HEAD_RATE / rate)
-    size = _batch_size(pace, task, subject, reader, options, grad)
-    epochs = options["epochs"] or int(np.clip(round(pace.examples / count), *pace.epochs))
-    is_unlabelled = teacher is not None and task.loss != "cross-entropy"  # The teacher then gives every target.
+        grad["class_weights"] = balanced_weights(case.examples, task)
     fit = {
         "learning_rate": rate,
         "batch_size": size,
         "epochs": epochs,
         "schedule": options["schedule"],
-        "warmup": math.ceil(count / size) * epochs // 10 if options["warmup"] is None else options["warmup"],
+        "warmup": math.ceil(case.count / size) * epochs // 10 if options["warmup"] is None else options["warmup"],
         "metric": options["metric"] or (LOSS if teacher else task.metric),
         "patience": options["patience"] or max(3, epochs // 3),
-        "probe": options["probe"]
-        and head is not None
-        and options["state"] is None
-        and bool(task.width)
-        and not is_unlabelled,
+        "probe": probes,
     }
     return Recipe(grad, fit)
+
+
+def _weights(case: Case, head: Head | None) -> Weights:
+    """With their costs for an example of the median length."""
+    model, rows = working_copy(case.subject.outline.source), case.subject.fixed_batch or 1
+    if head is not None:
+        head.apply(model)
+    typical, _ = case.examples.items[int(np.argsort(case.examples.lengths)[len(case.examples) // 2])]
+    return Weights.of(model, case.encoder.arrays([max(typical, key=case.encoder.length)] * rows), rows / len(typical))
+
+
+def _selection(case: Case, weights: Weights, *, head_may_do: bool) -> dict[str, Any]:
+    options, has_device = case.options, case.options["provider"] != CPU
+    is_chosen = options["wrt"] or options["freeze"] or options["lora"]
+    trained = weights.all if is_chosen else weights.affordable(has_device=has_device, head_may_do=head_may_do)
+    is_int8 = [weight.is_quantized and weight.is_trainable for weight in trained]
+    is_wanted = case.subject.outline.catalogue.select_quantized
+    selection = {
+        "freeze": [weight.name for weight in weights.all if weight not in trained and weight.is_trainable],
+        "straight_through": any(is_int8),
+        "requantize": any(is_int8) and not options["lora"] and any(map(is_wanted, options["wrt"] or [WEIGHTS])),
+    }
+    return {name: chosen for name, chosen in selection.items() if chosen}
 
 
 def _head(task: Task, subject: Subject, teacher: Subject | None, options: FinetuneOptions) -> Head | None:
@@ -165,25 +176,23 @@ def _kind(loss: str) -> str:
     return loss.rpartition("=")[2].partition("*")[0]
 
 
-def _pace(task: Task, weights: Weights, *, is_copying: bool, is_adapted: bool) -> Pace:
-    if is_copying:
-        return replace(_SMALL_MODEL, learning_rate=3e-4) if weights.is_small else _COPYING
+def _pace(case: Case, weights: Weights, *, is_copying: bool) -> Pace:
     if weights.is_small:
-        return _SMALL_MODEL
-    return _ADAPTED if is_adapted else _EMBEDDING if task.name == EMBED else _PRETRAINED
+        return replace(_SMALL, learning_rate=3e-4) if is_copying else _SMALL
+    if case.options["lora"]:
+        return replace(_LARGE, learning_rate=5e-4)
+    if is_copying:
+        return replace(_LARGE, learning_rate=2e-5)
+    if case.task.name == EMBED:
+        return replace(_LARGE, learning_rate=5e-5, batch_size=32)
+    return replace(_LARGE, learning_rate=3e-5) if case.subject.outline.has_class_token() else _LARGE
 
 
-def _batch_size(
-    pace: Pace, task: Task, subject: Subject, reader: Reader, options: FinetuneOptions, grad: dict[str, Any]
-) -> int:
-    """A model that takes only so many examples at a time gathers the gradients of several steps."""
-    wanted, most = options["batch_size"] or pace.batch_size, subject.fixed_batch or (not reader.encoder.can_pad)
-    if not most:
-        return wanted
-    if task.name == EMBED:
+def _batches(case: Case, wanted: int) -> tuple[int, int]:
+    """The examples in a step, and the steps in an update. Some models take only so many examples at a time."""
+    if not (most := case.subject.fixed_batch or int(not case.encoder.can_pad)):
+        return wanted, 1
+    if case.task.name == EMBED:
         raise UsageError("--task embed needs a model that takes padded batches of any size. Export it so.")
     size = most * launched().size
-    if wanted > size:
-        grad.setdefault("accumulate", round(wanted / size))
-        grad.setdefault("batchnorm", "frozen")
-    return size
+    return size, max(round(min(wanted, case.count) / size), 1)

@@ -3,12 +3,14 @@
 import re
 import runpy
 import shlex
+from pathlib import Path
 
-import numpy as np
 import pytest
+from huggingface_hub import hf_hub_download
 
+import onnx_autodiff as ad
 from tests.support.command import succeeds
-from tests.support.models import ROOT
+from tests.support.models import ROOT, op_types
 
 
 def commands(text):
@@ -18,20 +20,30 @@ def commands(text):
 DEMO = commands(re.search(r"^demo:.*\n((?:\t.*\n)+)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1])
 
 
-def test_the_manual_shows_the_commands_of_the_demo():
-    page = (ROOT / "docs" / "training.md").read_text(encoding="utf-8")
-    assert DEMO in map(commands, re.findall(r"```sh\n(.*?)```", page, re.DOTALL))
+@pytest.mark.parametrize("page", ["README.md", "docs/finetune.md"])
+def test_the_manual_shows_the_commands_of_the_demo(page):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    assert DEMO in map(commands, re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
+
+
+@pytest.fixture
+def sentences(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(ROOT / "examples" / "docstrings.py")["write"](tmp_path / "build" / "demo", limit=20)
 
 
 @pytest.mark.network
-def test_the_demo_improves_the_held_out_accuracy(tmp_path, monkeypatch):
-    example, folder = runpy.run_path(ROOT / "examples" / "minilm.py"), tmp_path / "build" / "demo"
-    monkeypatch.chdir(tmp_path)
-    example["write"](folder, limit=80)
-    with np.load(folder / "train.npz") as train:
-        assert not train["attention_mask"].all()
-    for program, *arguments in DEMO:
-        if program == "onnx-autodiff":
-            succeeds(*arguments)
-    before, after = (example["accuracy"](folder, folder / name) for name in ("model.onnx", "tuned.onnx"))
-    assert after > before + 0.01
+def test_the_demo_learns(sentences):
+    _, finetune, evaluate = DEMO
+    succeeds(*finetune[1:], "--epochs=2")
+    assert succeeds(*evaluate[1:], "--json").json["metrics"]["accuracy"] > 0.5
+
+
+@pytest.mark.network
+def test_the_published_int8_file_comes_back_as_int8(sentences, tmp_path):
+    name, file = "Xenova/all-MiniLM-L6-v2", "model_quantized.onnx"
+    tuned = ad.finetune(name, "build/demo/train.csv", file=file, output="tuned", epochs=1)
+    source = Path(hf_hub_download(name, f"onnx/{file}"))
+    assert tuned.files[0].stat().st_size == pytest.approx(source.stat().st_size, rel=0.005)
+    assert op_types(tuned.files[0]).count("MatMulInteger") == op_types(source).count("MatMulInteger") > 0
+    assert ad.evaluate("tuned", "build/demo/test.csv").metrics["accuracy"] > 0.5

@@ -53,10 +53,11 @@ def test_the_opening_commands_run(name, folder):
         succeeds(*shlex.split(line)[1:])
 
 
-def test_the_loss_model_trains(folder):
-    exec(blocks("python", PAGES["losses"])[0], names := {})
+@pytest.mark.parametrize(("index", "target", "wrong"), [(0, "target", 0), (1, "signs", -1)])
+def test_the_own_losses_train(index, target, wrong, folder):
+    exec(blocks("python", PAGES["losses"])[index], names := {})
     with np.load("train.npz") as data:
-        arrays = {"image": data["image"], "signs": 2 * np.eye(10)[data["target"]] - 1}
+        arrays = {"image": data["image"], target: np.where(np.eye(10)[data["target"]], 1, wrong)}
     first, second = ad.fit(names["step"], arrays, epochs=2).epochs
     assert second.loss < first.loss
 

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import onnx_autodiff as ad
-from onnx_autodiff.training import losses, mode, optimizers, step
+from onnx_autodiff.training import kinds, mode, optimizers, step
 from onnx_autodiff.verification.training.checks import BATCH_NORM, LOSS, ORIGINAL, UPDATE
 from tests.support.command import command, succeeds
 from tests.support.models import linear, parse, random, write
@@ -42,7 +42,7 @@ def passed(report):
 
 
 LOSSES = [
-    *(("Identity", {"loss": kind}) for kind in (*losses.FORMULAS, "sum", "mean")),
+    *(("Identity", {"loss": kind}) for kind in (*kinds.FORMULAS, "sum", "mean")),
     *(("Softmax", {"loss": kind}) for kind in ("cross-entropy", "kl", "bce")),
     ("Sigmoid", {"loss": "bce"}),
     ("Identity", {"loss": "cross-entropy", "label_smoothing": 0.2, "ignore_index": 1, "class_axis": 1}),
@@ -56,10 +56,10 @@ def test_losses(ending, options):
     assert {LOSS, ORIGINAL} < passed(ad.verify(classifier(ending), **options))
 
 
-@pytest.mark.parametrize("kind", losses.FORMULAS)
+@pytest.mark.parametrize("kind", kinds.FORMULAS)
 def test_a_wrong_loss_fails_although_its_gradient_is_right(monkeypatch, kind):
-    right = losses.FORMULAS[kind]
-    monkeypatch.setitem(losses.FORMULAS, kind, lambda *arguments: right(*arguments) * 1.01)
+    right = kinds.FORMULAS[kind]
+    monkeypatch.setitem(kinds.FORMULAS, kind, lambda *arguments: right(*arguments) * 1.01)
     assert failed(ad.verify(classifier(), loss=kind)) == [LOSS]
 
 
