@@ -15,7 +15,7 @@ from ..training import progress_shown, reported_once, warnings_printed
 from .verify import print_report, verify_with_progress
 
 if TYPE_CHECKING:
-    from onnx_autodiff.tuning.finetune import Job
+    from onnx_autodiff.tuning.job import Job
 
 _data = click.option(
     "--data", type=FILE, required=True, help="A folder of <class>/<image>, or a CSV, TSV, JSON Lines or Parquet file."

@@ -9,13 +9,15 @@ import functools
 import math
 import re
 import unicodedata
+from collections.abc import Sequence
 from typing import Any
 
-from onnx_autodiff.data.rows import Row, Table
+from onnx_autodiff.data.rows import Row, Table, key_of
 from onnx_autodiff.errors import FileError
 
 _LARGEST = 3.4e38  # Of float32
 _TRUTHS = {"true": 1.0, "false": 0.0}
+_NUMPY_GAP = re.compile(r"""(?<=['"])\s+(?=['"])|(?<=[\d.e])\s+(?=[-\dTF][^'"]*$)""")  # It writes no commas.
 _NO_VALUE = ("nan", "null", "n/a", "#n/a", "<na>")
 # By the decimal mark
 _NUMBERS = {
@@ -37,8 +39,9 @@ def readings(text: str) -> dict[str, float]:
 class Numbers:
     """Reads numbers as the file writes them. Whether 1,234 is about one depends on the file's other numbers."""
 
-    def __init__(self, table: Table) -> None:
-        self._table = table
+    def __init__(self, table: Table, columns: Sequence[str]) -> None:
+        """`columns` are those that hold numbers."""
+        self._table, self._keys = table, list(map(key_of, columns))
 
     def read(self, cell: Any, place: str, column: str) -> float:
         if isinstance(cell, str):
@@ -55,12 +58,13 @@ class Numbers:
 
     def _settled(self, found: dict[str, float], cell: str) -> dict[str, float]:
         usual = "," if self._table.delimiter == ";" else "."
-        marks = self._marks_in_use or ({usual} if usual in cell else set())
+        shown = self._marks_in_use if self._table.delimiter else set()  # JSON and Parquet have numbers of their own.
+        marks = shown or ({usual} if usual in cell else set())
         return {mark: found[mark] for mark in marks} if len(marks) == 1 else {}
 
     @functools.cached_property
     def _marks_in_use(self) -> set[str]:
-        cells = (cell for row in self._table.rows() for cell in row.cells.values() if isinstance(cell, str))
+        cells = (cell for row in self._table.rows() for cell in map(row.cells.get, self._keys) if cell)
         return {mark for found in map(readings, cells) if len(found) == 1 for mark in found}
 
 
@@ -73,8 +77,8 @@ def name_in(cell: Any, row: Row, column: str) -> str:
 
 
 def list_in(cell: Any) -> list[Any] | None:
-    """A CSV file holds a list as Python or JSON writes it."""
+    """A CSV file holds a list as Python, NumPy or JSON writes it."""
     if isinstance(cell, str) and cell.startswith("[") and cell.endswith("]"):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            cell = ast.literal_eval(re.sub(r"""(?<=['"])\s+(?=['"])""", ", ", cell))  # NumPy writes no commas.
+            cell = ast.literal_eval(cell if "," in cell else _NUMPY_GAP.sub(", ", cell))
     return cell if isinstance(cell, list) else None

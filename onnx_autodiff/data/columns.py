@@ -26,7 +26,7 @@ class ColumnEncoder(Encoder[Array]):
         self._numbers_of = functools.cache(Numbers)
 
     def read(self, table: Table, row: Row, columns: Sequence[str]) -> Array:
-        read = functools.partial(self._numbers_of(table).read, place=row.place)
+        read = functools.partial(self._numbers_of(table, tuple(columns)).read, place=row.place)
         numbers = [read(cell, column=name) for name in columns for cell in list_in(row[name]) or [row[name]]]
         if len(numbers) != self._ends[-1]:
             listed = ", ".join(columns[:12]) + ", ..." * (len(columns) > 12)

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from onnx_autodiff.data.model_folders import ModelFolder
 from onnx_autodiff.data.rows import Row, Table
 from onnx_autodiff.graph.tensors import Array
 
@@ -40,6 +41,9 @@ class Encoder(abc.ABC, Generic[Item]):
 
     def length(self, item: Item) -> int:
         return 1
+
+    def check_suits(self, teacher: ModelFolder) -> None:
+        """Refuse a teacher whose own files prepare the data in another way, since it will get the same arrays."""
 
     def notes(self) -> list[str]:
         """What was assumed or cut, for the user."""

@@ -81,6 +81,18 @@ class ImageEncoder(Encoder[Source]):
         values = (pixels * np.float32(recipe.scale) - mean) / deviation
         return {self._name: np.flip(values, -len(shape)) if recipe.is_bgr else values}
 
+    def check_suits(self, teacher: ModelFolder) -> None:
+        ours, theirs = self.recipe, own_recipe(teacher) or self.recipe
+        extremes = [(np.array([[0], [255 * x.scale]]) - x.mean) / x.deviation for x in (ours, theirs)]
+        if not np.allclose(extremes[0], extremes[1], atol=1e-3) or ours.is_bgr != theirs.is_bgr:
+            mean, deviation = (
+                ",".join(f"{n / 255 / theirs.scale:g}" for n in x) for x in (theirs.mean, theirs.deviation)
+            )
+            raise UsageError(
+                "--teacher scales its pixels in another way, and both models get the same. "
+                f"Give --normalize {mean}/{deviation} to train the model on the teacher's, or choose another."
+            )
+
     def notes(self) -> list[str]:
         recipe, (height, width) = self.recipe, self.recipe.result or (0, 0)
         if self._assumed is None:

@@ -106,7 +106,9 @@ def _is_quoted(records: Iterator[tuple[int, list[str]]]) -> bool:
 def _json_lines(path: Path, encoding: str | None) -> Table:
     def records() -> Iterator[tuple[str, dict[str, Any]]]:
         with _text(path, encoding) as file:
-            for number, line in enumerate(file, 1):
+            lines = _items_in(file) if file.read(_FIRST_ROWS).lstrip().startswith("[") else file
+            file.seek(0)
+            for number, line in enumerate(lines, 1):
                 place, remedy = f"{path}, row {number}", "Write each example as one JSON object, on a line of its own"
                 try:
                     record = json.loads(line) if line.strip() else {}
@@ -120,7 +122,18 @@ def _json_lines(path: Path, encoding: str | None) -> Table:
         return (Row(place, {key_of(name): cell for name, cell in record.items()}) for place, record in records())
 
     names = {key_of(name): name for _, record in itertools.islice(records(), _FIRST_ROWS) for name in record}
+    if not names:
+        raise FileError(f"{path} is empty. Give a file with an object for each example.")
     return Table(path, list(names.values()), rows)
+
+
+def _items_in(file: TextIO) -> Iterator[str]:
+    """Of a file that is one JSON array. If it is not, its first line gets the blame."""
+    try:
+        items = json.load(file)
+    except (ValueError, RecursionError):
+        items = [None]
+    yield from map(json.dumps, items)
 
 
 def _parquet(path: Path) -> Table:

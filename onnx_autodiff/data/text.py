@@ -107,6 +107,11 @@ class TextEncoder(Encoder[Tokens]):
         }
         return {name: by_role[role] for name, role in self._roles.items()}
 
+    def check_suits(self, teacher: ModelFolder) -> None:
+        theirs, ours = (model.settings(TOKENIZER).get("model", {}).get("vocab") for model in (teacher, self._model))
+        if theirs not in (None, ours):
+            raise UsageError("--teacher has another tokenizer, so it cannot share the model's inputs. Choose another.")
+
     def notes(self) -> list[str]:
         texts = "1 text was" if self.truncated == 1 else f"{self.truncated:,} texts were"
         return [f"{texts} truncated to {self.max_length:,} tokens. --max-length sets that."] * bool(self.truncated)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from onnx_autodiff.edits.outline import Outline
+from onnx_autodiff.edits.outline import LOGITS, Outline
 from onnx_autodiff.edits.patch import Patch
 from onnx_autodiff.edits.stored_weights import GIVE_THE_SOURCE, store
 from onnx_autodiff.errors import UsageError
@@ -20,7 +20,7 @@ from onnx_autodiff.graph.state import HEAD, HEAD_WEIGHTS
 from onnx_autodiff.passes.dce import erase_dead_code
 from onnx_autodiff.prepare.class_axis import class_axis_of
 
-LOGITS, FEATURES = "logits", "new_head/features"
+FEATURES = "new_head/features"
 _OPSET_IF_NONE = 11
 _STARTING_SHARE = 0.1  # Of PyTorch's starting weights, so that the first gradients do not scramble the features
 
@@ -45,6 +45,11 @@ class Head:
     @classmethod
     def chosen(cls, outline: Outline, outputs: int, selector: str | None, pooling: str | None) -> Head:
         old = None if selector else outline.last_layer
+        if not (selector or old) and outline.gives_scores:
+            raise UsageError(
+                f"'{outline.output.name}' holds scores, and the layer that makes them was not found. Name the value "
+                "that the new head should read with --head-from. `inspect` lists the values."
+            )
         value = _selected(outline, selector) if selector else old.operand if old else outline.output
         features = _Features.of(outline, value)
         if features.rank == 2 or (pooling is None and old and outline.facts(outline.output).rank == features.rank):

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx_autodiff.edits.adapters import bases_in
 from onnx_autodiff.edits.stored_weights import prepare_with_homes
 from onnx_autodiff.errors import UsageError
+from onnx_autodiff.graph.manifest import Scores
 from onnx_autodiff.graph.marks import origin_of
 from onnx_autodiff.graph.scopes import (
     behind,
@@ -25,14 +26,16 @@ from onnx_autodiff.graph.scopes import (
 from onnx_autodiff.graph.tensors import stored_tensor
 from onnx_autodiff.graph.traits import COPYING, DEQUANTIZERS, REARRANGING, VIEWS
 from onnx_autodiff.prepare.expand.classical import LINEAR_MODELS
+from onnx_autodiff.prepare.scores import scores_of
 from onnx_autodiff.prepare.select import Catalogue
 from onnx_autodiff.shapes.facts import Facts, facts_of
 
-_USUAL_OUTPUTS = ("logits", "sentence_embedding", "last_hidden_state")
+LOGITS = "logits"
+_USUAL_OUTPUTS = (LOGITS, "sentence_embedding", "last_hidden_state")
 _AFTER_A_LAYER = VIEWS | COPYING
 _AFTER_THE_LAST = _AFTER_A_LAYER | {
     *("Softmax", "LogSoftmax", "Sigmoid", "Transpose", "GlobalAveragePool", "ReduceMean", "Resize", "Dropout"),
-    *("QuantizeLinear", *DEQUANTIZERS, "ai.onnx.ml.Normalizer"),
+    *("Gather", "GatherND", "GatherElements", "Slice", "QuantizeLinear", *DEQUANTIZERS, "ai.onnx.ml.Normalizer"),
 }
 
 
@@ -87,6 +90,12 @@ class Outline:
         """None if the output is made in another way, as an encoder's is."""
         layer = self.layer_behind(self.output, _AFTER_THE_LAST)
         return layer if layer and math.prod(layer.shape[2:]) == 1 else None
+
+    @functools.cached_property
+    def gives_scores(self) -> bool:
+        """Whether the output holds scores of classes, and no features."""
+        scores = scores_of(self.twins[name_of(self.output)], self.prepared)
+        return self.output.name == LOGITS or scores in (Scores.PROBABILITIES, Scores.LOG_PROBABILITIES)
 
     def layer_behind(self, value: ir.Value, through: frozenset[str] = _AFTER_A_LAYER) -> Layer | None:
         """The layer whose result has become `value` through these operators, a bias or a factor."""

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from onnx_autodiff.engine.edges import ANY, BLOCKING, INFLUENCING, LIVE, Edge, Edges, is_expandable
-from onnx_autodiff.graph.scopes import nested, outermost, walk
+from onnx_autodiff.graph.scopes import nested, operator_name, outermost, walk
 from onnx_autodiff.graph.validate import callers_first
 from onnx_autodiff.prepare.expand.registry import expand
 from onnx_autodiff.prepare.pipeline import refresh_facts
@@ -134,8 +134,10 @@ def expand_active(
             refresh_facts(model)
 
 
-def expand_everything(model: ir.Model) -> None:
+def expand_everything(model: ir.Model, but: Container[str] = ()) -> None:
     """For an analysis that knows only the plain operators, and must also look where no gradient passes."""
-    while pending := [node for node in walk(model.graph) if is_expandable(node, model)]:
+    while pending := [
+        node for node in walk(model.graph) if is_expandable(node, model) and operator_name(node) not in but
+    ]:
         expand(model, outermost(pending))
         refresh_facts(model)

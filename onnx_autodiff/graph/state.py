@@ -143,6 +143,13 @@ def is_state_file(path: Path) -> bool:
     return False
 
 
+def progress_in(path: Path) -> Mapping[str, Any]:
+    """Empty unless `fit` wrote the file."""
+    with contextlib.suppress(*_UNREADABLE), safetensors.safe_open(path, "numpy") as file:
+        return dict(json.loads((file.metadata() or {})[manifest.KEY])["progress"])
+    return {}
+
+
 def is_starting_file(path: Path) -> bool:
     """Whether it is as `save` wrote it, so that nothing is lost with it."""
     with contextlib.suppress(*_UNREADABLE), safetensors.safe_open(path, "numpy") as file:

@@ -13,7 +13,7 @@ from onnx_autodiff.shapes.dims import Dim
 from onnx_autodiff.shapes.facts import facts_of, is_fixed, unknowns_of
 
 _READING_SHAPES = SHAPE_READERS | SHAPED_ALIKE
-_ADAPTING = ("BatchNormalization", "DynamicQuantizeLinear", "com.microsoft.DynamicQuantizeMatMul")
+ADAPTING = ("BatchNormalization", "DynamicQuantizeLinear", "com.microsoft.DynamicQuantizeMatMul")
 
 
 def layouts_in(
@@ -57,7 +57,7 @@ class LayoutWalk:
             return [mixed] * len(node.outputs)
         if (
             self._for_training
-            and name in _ADAPTING
+            and name in ADAPTING
             and isinstance(first := self.layouts.get(read[0]), Along)
             and len(layouts) == 1
             and first.axis == 0

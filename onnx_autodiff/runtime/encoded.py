@@ -18,6 +18,7 @@ from onnx_autodiff.runtime.lookups import check_indices
 from onnx_autodiff.runtime.prefix import Prefix
 from onnx_autodiff.runtime.ranks import Ranks
 
+DIGEST = "digest of the data"  # Among a checkpoint's settings
 _BATCHES_SORTED_TOGETHER = 16
 _MOST_BYTES_KEPT = 4 << 30
 
@@ -38,7 +39,7 @@ class Encoded(Batches):
     ) -> None:
         self._data, self._subject, self._layout, self._table_rows = data, subject, layout, table_rows
         self._prefix, self._is_held_out = prefix, is_held_out
-        if layout.examples.is_refuted:
+        if layout.examples.doubt and layout.examples.is_refuted and size > 1:
             raise UsageError(
                 f"{subject} cannot be put in batches, since the model mixes its examples: {layout.examples.doubt}. "
                 "Use `grad` and `fit`, with arrays."
@@ -47,7 +48,7 @@ class Encoded(Batches):
         if not layout.fixed:  # A last batch of very few would take a full step on little evidence.
             self._bounds = [len(data) * index // (len(self._bounds) - 1) for index in range(len(self._bounds))]
         self.length = len(self._bounds) - 1
-        self.identity = {"number of examples": len(data), "digest of the data": data.digest, "--batch-size": size}
+        self.identity = {"number of examples": len(data), DIGEST: data.digest, "--batch-size": size}
         self._kept: Spill[Batch] = Spill()
         self._places: dict[bytes, int] = {}
 

@@ -114,6 +114,7 @@ def train(
             "--seed": seed or 0,
             "--shuffle": options["shuffle"],
             "--metric": metric,
+            **({"digest of the validation data": validation.digest} if isinstance(validation, Dataset) else {}),
             **rates.identity,
         }
         position = Position.resumed(record, settings, checkpoint) if checkpoint else Position(settings)
@@ -129,6 +130,9 @@ def train(
         position.before = validate()
     if options["probe"] and not checkpoint:
         probe(stepper, evaluator(), run.read_for_probe(), ranks)
+        if validate and metric and not isinstance(validation, Iterator):
+            position.probed = validate()
+            run.keep()
     with interrupts.deferred() as signals:
         while not run.is_over():
             run.train_epoch(signals)

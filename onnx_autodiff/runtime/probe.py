@@ -10,7 +10,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from onnx_autodiff.edits.head import FEATURES, LOGITS
+from onnx_autodiff.edits.head import FEATURES
+from onnx_autodiff.edits.outline import LOGITS
 from onnx_autodiff.errors import UsageError
 from onnx_autodiff.graph.state import HEAD_WEIGHTS
 from onnx_autodiff.graph.tensors import Array
@@ -22,7 +23,8 @@ from onnx_autodiff.runtime.stepper import Stepper
 
 PROBED = ("cross-entropy", "focal", "bce", "binary-focal", "mse", "l1", "huber")
 _MOST_ROWS = 8192
-_PENALTIES = np.geomspace(1e-7, 1, 29)  # Relative to the features' total variance
+_LEAST_PENALTY = 1e-5  # Relative to the features' size. Huge weights on faint differences would not survive a step.
+_PENALTIES = np.geomspace(1e-5, 1, 21)  # Relative to the features' total variance
 # A head that is sure of the training data would leave the layers before it only its few mistakes to learn from.
 _CONFIDENCE = 1 / 3
 _SHARPNESSES, _THRESHOLDS = np.geomspace(1, 32, 21), np.linspace(0.1, 0.9, 9)
@@ -83,6 +85,7 @@ def _ridge(x: Array, y: Array) -> tuple[Array, Array, Array]:
         leverage = (u * u) @ kept + 1 / len(x)
         return np.asarray((wanted - u @ (kept[:, None] * projected)) / (1 - leverage[:, None]))
 
-    penalty = min(_PENALTIES * squares.sum(), key=lambda penalty: np.sum(errors(penalty) ** 2))
+    penalties = np.maximum(_PENALTIES * squares.sum(), _LEAST_PENALTY * np.sum(x * x))
+    penalty = min(penalties, key=lambda penalty: np.sum(errors(penalty) ** 2))
     matrix = vt.T @ ((singular / (squares + penalty))[:, None] * projected)
     return matrix, y.mean(0) - x.mean(0) @ matrix, y - errors(penalty)

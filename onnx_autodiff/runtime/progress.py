@@ -21,7 +21,7 @@ class Epoch:
     """An epoch, or as much of it as is done.
 
     Attributes:
-        number: From 1.
+        number: From 1. 0 stands for the probe.
         steps: The batches that were run.
         skipped: Those of them whose gradients were not finite, and which changed nothing.
         loss: The mean over the others, if there are any.
@@ -62,6 +62,7 @@ class Position:
     epoch: Epoch = Epoch(1)
     weight: float = 0
     before: Metrics = field(default_factory=dict)
+    probed: Metrics = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         """`steps` counts the whole run's, and `applied` those of them that had something to learn from."""
@@ -84,8 +85,18 @@ class Position:
         self.epoch, self.weight = Epoch(self.epoch.number + 1), 0
 
     def best(self, metric: str | None) -> Epoch | None:
-        """The first of the best epochs."""
-        return max(self.done, key=lambda epoch: merit(epoch.metrics, metric), default=None) if metric else None
+        """The first of the best epochs. The probe is epoch 0, and stays only while it also has the lower loss.
+
+        On little data the metric alone would often favour it by chance.
+        """
+        if metric is None:
+            return None
+        best = Epoch(0, validation_loss=self.probed[LOSS], metrics=self.probed) if self.probed else None
+        for epoch in self.done:
+            names = (metric,) if best and best.number else (metric, LOSS)
+            if best is None or any(merit(epoch.metrics, name) > merit(best.metrics, name) for name in names):
+                best = epoch
+        return best
 
     def record(self) -> dict[str, Any]:
         """Plain numbers only, though the caller's options may be NumPy's."""
@@ -97,7 +108,13 @@ class Position:
             raise UsageError(f"{path} is no checkpoint of `fit`. To start from its weights, give it as --state.")
         try:
             done, before = [Epoch(**epoch) for epoch in record["done"]], dict(record["settings"])
-            position = cls(settings, done, Epoch(**record["epoch"]), record["weight"], dict(record.get("before", {})))
+            position = cls(
+                settings,
+                done,
+                Epoch(**record["epoch"]),
+                record["weight"],
+                *(dict(record.get(key, {})) for key in ("before", "probed")),
+            )
         except (KeyError, TypeError, ValueError) as error:
             raise FileError(f"the progress in {path} is damaged. To keep its weights, give it as --state.") from error
         remedy = "Resume with the same, or start another run from it with --state"

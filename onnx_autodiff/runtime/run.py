@@ -67,13 +67,16 @@ class Run:
         position = self.position
         position.end_epoch(metrics)
         if position.best(self.metric) is position.done[-1]:
-            self.kept = {name: array.copy() for name, array in self._trained().items()}
+            self.keep()
         self._check_learning(is_last=self.is_over())
         # A checkpoint lists every epoch. Once they are many and quick, writing it after each would take ever longer.
         is_due = len(position.done) <= _EPOCHS_SAVED_EACH or time.monotonic() - self.saved_at > _SECONDS_UNSAVED
         if position.applied and (self.is_over() or is_due):
             self._save()
         self._report(position.done[-1], is_complete=True)
+
+    def keep(self) -> None:
+        self.kept = {name: array.copy() for name, array in self._trained().items()}
 
     def _timed(self, epoch: int) -> Iterator[tuple[Batch, int]]:
         """What is left of that epoch's batches."""
@@ -108,7 +111,7 @@ class Run:
     def _save(self) -> None:
         if (output := self.options["output"]) is not None and self.ranks.rank == 0:
             position, best = self.position, self.position.best(self.metric)
-            has_moved_on = best and (best is not position.done[-1] or position.epoch.steps)
+            has_moved_on = best and (best.number < len(position.done) or position.epoch.steps)
             arrays, source = self.stepper.state.arrays() | self.kept, self.stepper.signature.step.source
             write_checkpoint(
                 StateFile(arrays, source, position.record(), latest=self._trained() if has_moved_on else {}),

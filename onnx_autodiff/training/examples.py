@@ -17,7 +17,7 @@ from onnx_autodiff.graph.edit import copy_model, detach
 from onnx_autodiff.graph.manifest import Examples, Role, Scaling
 from onnx_autodiff.graph.marks import origin_of
 from onnx_autodiff.graph.scopes import name_of, required_inputs, values_by_name
-from onnx_autodiff.independence.analysis import layouts_in
+from onnx_autodiff.independence.analysis import ADAPTING, layouts_in
 from onnx_autodiff.independence.batch import Entry, placements, says_batch, trying
 from onnx_autodiff.independence.layout import Along, Mixed, Mixing
 from onnx_autodiff.independence.losses import NotASum, OwnLosses, is_one_number
@@ -90,7 +90,7 @@ def _analysed(
             return _along_first_axes(inputs, outputs, reduction, f"the rank of '{value.name}' is unknown")
     inputs = [value for value in inputs if facts_of(value).kind is Kind.TENSOR]
     entries = placements(inputs)
-    expand_everything(model)
+    expand_everything(model, but=ADAPTING)
     found: list[tuple[bool, Examples]] = []
     for entry in trying(model, entries):
         attempt = _Attempt(model, entry, outputs, unreduced, reduction)

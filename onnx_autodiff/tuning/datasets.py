@@ -13,9 +13,10 @@ from onnx_autodiff.data.dataset import Dataset
 from onnx_autodiff.data.encoder import Encoder
 from onnx_autodiff.data.text import TextEncoder
 from onnx_autodiff.errors import FileError, UsageError
-from onnx_autodiff.graph.manifest import Role, Transform
+from onnx_autodiff.graph.manifest import Role, Transform, split_term
 from onnx_autodiff.graph.tensors import Array
 from onnx_autodiff.options.tuning import DISTILL, EMBED, REGRESS
+from onnx_autodiff.training.kinds import CONTRASTIVE
 from onnx_autodiff.tuning.examples import Examples
 from onnx_autodiff.tuning.tasks import Task, values_of
 
@@ -25,11 +26,17 @@ _NAMES_FOR_LABELS = ("target", "label", "labels")
 
 def targets_of(model: ir.Model, record: Transform, task: Task, made: Mapping[str, object]) -> dict[str, bool]:
     """The inputs that take the labels, and whether each takes floats. The encoder has `made` the others."""
-    own = {term.target for term in record.terms}.union(_NAMES_FOR_LABELS) if task.name != DISTILL else set()
+    kinds = (split_term(text)[1] for text in record.options["loss"])
+    own = {term.target for term, kind in zip(record.terms, kinds) if (kind == CONTRASTIVE) == (task.name == EMBED)}
+    own = (
+        set()
+        if task.name == DISTILL
+        else own.union(_NAMES_FOR_LABELS if any(t.loss_model for t in record.terms) else ())
+    )
     names = [port.name for port in record.inputs if port.role is Role.TARGET and port.name not in made]
     if unknown := [name for name in names if not {name, name.rstrip(string.digits)} & own]:
         raise UsageError(
-            f"the loss takes '{unknown[0]}', which the data does not give. A loss of your own gets the labels "
+            f"the loss takes '{unknown[0]}', which the data does not give. A function gets the labels "
             "if it calls them target. For other inputs, use `grad` and `fit`."
         )
     return {str(x.name): bool(x.dtype and x.dtype.is_floating_point()) for x in model.graph.inputs if x.name in names}
@@ -38,7 +45,7 @@ def targets_of(model: ir.Model, record: Transform, task: Task, made: Mapping[str
 def dataset(
     examples: Examples, task: Task, encoder: Encoder[object], targets: Mapping[str, bool], ignored: int
 ) -> Dataset:
-    answers = _answers(examples, task)
+    answers = answers_of(examples, task)
 
     def batch(chosen: Array) -> dict[str, Array]:
         read = [examples.items[index] for index in chosen]
@@ -62,7 +69,7 @@ def dataset(
     return Dataset(np.asarray(examples.lengths), batch, examples.digest)
 
 
-def _answers(examples: Examples, task: Task) -> Callable[[Array], Array]:
+def answers_of(examples: Examples, task: Task) -> Callable[[Array], Array]:
     if task.name == EMBED:
         return _groups(examples).__getitem__
     values = values_of(examples) if task.name == REGRESS else {}

@@ -2,31 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Unpack
 
-from onnx_autodiff.backends.loading import load_consuming
 from onnx_autodiff.backends.providers import Provider
 from onnx_autodiff.backends.session import Runtime
 from onnx_autodiff.data.model_folders import locate
 from onnx_autodiff.errors import UsageError, list_names
-from onnx_autodiff.graph.manifest import Role
-from onnx_autodiff.graph.scopes import required_inputs
-from onnx_autodiff.graph.tensors import Array
 from onnx_autodiff.options.declare import PathLike, declared, documented, filled
 from onnx_autodiff.options.tuning import EvaluateOptions, FinetuneOptions
-from onnx_autodiff.pipeline.commands import with_loss
-from onnx_autodiff.runtime.batches import BATCH_SIZE
-from onnx_autodiff.runtime.encoded import Encoded
-from onnx_autodiff.runtime.evaluation import Evaluator
-from onnx_autodiff.runtime.layout import Batch, Layout
-from onnx_autodiff.runtime.lookups import table_rows
 from onnx_autodiff.runtime.metrics import Metrics
-from onnx_autodiff.runtime.objective import Objective
-from onnx_autodiff.runtime.ranks import Ranks
-from onnx_autodiff.tuning.datasets import dataset, targets_of
 from onnx_autodiff.tuning.examples import Examples, Reader
+from onnx_autodiff.tuning.measuring import measure
 from onnx_autodiff.tuning.subject import Subject
 from onnx_autodiff.tuning.tasks import Task, task_of
 
@@ -56,30 +43,13 @@ def evaluate(model: PathLike, data: PathLike, **options: Unpack[EvaluateOptions]
     options, data = filled(EvaluateOptions, options), declared(FinetuneOptions)["validation"].checked(data)
     runtime = Runtime(Provider.chosen(options["provider"], options["provider_option"]), threads=options["threads"])
     subject = Subject(locate(model, options["file"]))
-    reader = Reader(subject, subject.inputs, data, options, is_taught=False)
+    reader = Reader(subject, subject.inputs, data, options, columns=subject.stored.get("columns", {}))
     examples = reader.read(reader.table)
     task = task_of(reader.task, examples, subject, is_whole=False)
     if not task.is_known:
         raise _misfit(task, examples, subject)
 
-    scored, record, axes = with_loss(subject.model, {"loss": f"{subject.output}={task.loss}"})
-    whole = dataset(
-        examples, task, reader.encoder, targets_of(scored, record, task, subject.inputs), record.options["ignore_index"]
-    )
-    inputs = required_inputs(scored.graph)
-    layout, rows = Layout(inputs, axes, ()), table_rows(x for x in inputs if x.name in subject.inputs)
-    size = layout.fixed or (reader.encoder.can_pad and (options["batch_size"] or BATCH_SIZE)) or 1
-    session = load_consuming(scored, runtime)
-    session.require_provider()
-
-    def fetch(names: Sequence[str], batch: Batch) -> list[Array]:
-        return session.fetch(names, {}, layout.converted(batch))
-
-    evaluator = Evaluator(
-        fetch, [*record.ports(Role.LOSS).values()], [subject.output], Objective(record, axes.scalings), layout
-    )
-    batches = Encoded(whole, str(data), layout, size, rows, is_held_out=True)
-    metrics = evaluator.metrics(batches.whole(Ranks()), Ranks())
+    metrics = measure(subject, task, examples, reader.encoder, runtime, size=options["batch_size"])
     return Evaluation(task.name, len(examples), metrics, reader.encoder.notes(), reader.encoder.truncated)
 
 

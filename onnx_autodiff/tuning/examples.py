@@ -5,13 +5,14 @@ from __future__ import annotations
 import hashlib
 import sys
 from array import array
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from onnx_autodiff.data.cells import list_in, name_in
+from onnx_autodiff.data.cells import Numbers, list_in, name_in
 from onnx_autodiff.data.columns import ColumnEncoder
 from onnx_autodiff.data.encoder import Encoder, Inputs
 from onnx_autodiff.data.images import ImageEncoder
@@ -41,6 +42,7 @@ class Examples:
     """
 
     table: Table
+    numbers: Numbers
     items: Spill[tuple[list[Any], tuple[str, ...]]] = field(default_factory=Spill)
     lengths: array[int] = field(default_factory=lambda: array("q"))
     keys: list[array[int]] = field(default_factory=lambda: [array("q"), array("q")])
@@ -53,13 +55,20 @@ class Examples:
 
 
 class Reader:
-    """`task` is None for rows with a label, whose values decide it."""
+    """`task` is None for rows with a label, whose values decide it. `columns` are the roles' usual ones."""
 
     def __init__(
-        self, subject: Subject, inputs: Inputs, data: PathLike, options: DataOptions, *, is_taught: bool
+        self,
+        subject: Subject,
+        inputs: Inputs,
+        data: PathLike,
+        options: DataOptions,
+        *,
+        columns: Mapping[str, Sequence[str]],
+        is_taught: bool = False,
     ) -> None:
         self._subject, self._options = subject, options
-        self.roles = roles = Roles(options["column"], subject.stored.get("columns", {}))
+        self.roles = roles = Roles(options["column"], columns)
         self.table = table = self.open(data)
         shown = EMBED if roles.find(table, "anchor") else TAG if roles.find(table, "tags") else None
         if shown and not options["task"] and roles.find(table, LABEL):
@@ -73,9 +82,9 @@ class Reader:
         return open_table(Path(data), self.roles.expected, self._options["encoding"])
 
     def read(self, table: Table) -> Examples:
-        encoder, examples, digest = self.encoder, Examples(table), hashlib.sha256()
-        groups = self._columns(table)
+        encoder, groups, digest = self.encoder, self._columns(table), hashlib.sha256()
         answer = [] if self.task in (EMBED, DISTILL) else self.roles.need(table, "tags" if self.task == TAG else LABEL)
+        examples = Examples(table, Numbers(table, [*answer, *groups[0] * isinstance(encoder, ColumnEncoder)]))
         for row in table.rows():
             if isinstance(encoder, TextEncoder) and self.task == TAG:
                 words, tags = _tagged(row, groups[0][0], answer[0])

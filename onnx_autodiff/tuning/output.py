@@ -17,6 +17,7 @@ from onnx_autodiff.graph import manifest, state
 from onnx_autodiff.graph.outputs import writing
 from onnx_autodiff.graph.save import save
 from onnx_autodiff.options.tuning import CLASSIFY, REGRESS, TAG
+from onnx_autodiff.runtime.encoded import DIGEST
 from onnx_autodiff.tuning.subject import Subject
 from onnx_autodiff.tuning.tasks import Task
 
@@ -42,7 +43,14 @@ def check_folder(folder: Path, names: Collection[str], read: Collection[Path]) -
         )
     except OSError as error:
         raise FileError(f"cannot read {folder}: {error.strerror}. {remedy}.") from error
-    own = {*names, *(f"{name}.data" for name in names)} if _has_recipe(folder) else {STATE}.intersection(names)
+    is_interrupted = DIGEST in state.progress_in(folder / STATE).get("settings", ())
+    own = (
+        {*names, *(f"{name}.data" for name in names)}
+        if _has_recipe(folder)
+        else {STATE} & {*names}
+        if is_interrupted
+        else ()
+    )
     if others := [name for name in found if name not in own]:
         raise UsageError(
             f"{folder} holds other files, such as {list_names(others)}, and is never overwritten. {remedy}."
@@ -85,8 +93,8 @@ def write(path: Path, model: ir.Model, others: Mapping[str, bytes]) -> list[Path
 def config_for(task: Task, subject: Subject, teacher: Subject | None, has_new_head: bool, own: dict[str, Any]) -> bytes:
     """As transformers reads it. What only we need is under our own key."""
     config = {key: value for key, value in subject.config.items() if key != "_name_or_path"}
-    classes = task.classes or (teacher.classes if teacher and has_new_head else None)
-    if has_new_head or task.width:
+    classes = task.classes or (teacher.classes if teacher else None)
+    if has_new_head or task.width or classes:
         names = list(classes or (f"LABEL_{index}" for index in range(task.width)))
         config = {
             key: value for key, value in config.items() if key not in ("num_labels", "num_classes", "problem_type")

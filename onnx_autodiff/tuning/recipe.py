@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from onnx_autodiff.data.encoder import Encoder
-from onnx_autodiff.edits.head import LOGITS, Head, pooling_for
+from onnx_autodiff.edits.head import Head, pooling_for
+from onnx_autodiff.edits.outline import LOGITS
 from onnx_autodiff.errors import UsageError
 from onnx_autodiff.graph.load import working_copy
 from onnx_autodiff.graph.manifest import Scores
@@ -135,22 +136,35 @@ def _selection(case: Case, weights: Weights, *, head_may_do: bool) -> dict[str, 
 
 def _head(task: Task, subject: Subject, teacher: Subject | None, options: FinetuneOptions) -> Head | None:
     """None if the model keeps its own."""
-    outline, width = subject.outline, task.width
-    if teacher is not None and task.name == DISTILL and teacher.sizes != subject.sizes:
+    outline, width, has_positions = subject.outline, task.width, task.name == TAG
+    is_unlike = teacher is not None and (
+        teacher.sizes != subject.sizes or len({*filter(None, map(_named, (teacher, subject)))}) > 1
+    )
+    if teacher is not None and task.name == DISTILL and is_unlike:
         width, has_positions = teacher.sizes[-1] or 0, len(teacher.sizes) > 1
-    elif (task.is_known and (teacher is None or teacher.sizes == subject.sizes)) and not options["head"]:
+    elif task.is_known and not is_unlike and not options["head"]:
         if options["head_from"] or options["head_pooling"]:
             raise UsageError("--head-from and --head-pooling need --head here, since the model would get no new one.")
+        if task.name == EMBED and outline.gives_scores:
+            raise UsageError(
+                f"'{subject.output}' holds scores of classes, which are no embedding. Give an encoder, "
+                "or give --head N for a new one of N numbers."
+            )
         return None
-    else:
-        has_positions = task.name == TAG
     if options["head"] and width not in (0, options["head"]):
         raise UsageError(f"the data needs a head of {width:,} outputs. Leave out --head.")
     pooling = options["head_pooling"] or ("none" if has_positions else pooling_for(outline))
     head = Head.chosen(outline, options["head"] or width, options["head_from"], pooling)
-    if has_positions and outline.facts(outline.values[head.value]).rank == 2:
-        raise UsageError(f"'{head.value}' has no vector for each token. Name a value that has with --head-from.")
+    is_pooled = head.pooling != "none" or outline.facts(outline.values[head.value]).rank == 2
+    if has_positions and is_pooled:
+        raise UsageError("the head needs a vector for each token. Name a value that has them with --head-from.")
+    if task.width and not (has_positions or is_pooled):
+        raise UsageError("the data has one label for each example. Leave out --head-pooling none.")
     return head
+
+
+def _named(model: Subject) -> tuple[str, ...]:
+    return tuple(name.casefold() for name in model.classes or ())
 
 
 def _losses(task: Task, output: str, teacher: Subject | None, options: FinetuneOptions) -> list[Any]:
@@ -161,7 +175,7 @@ def _losses(task: Task, output: str, teacher: Subject | None, options: FinetuneO
         for loss in ([chosen] if callable(chosen) else chosen)
     ]
     if teacher is not None and not given:
-        has_classes = teacher.classes or teacher.output == LOGITS or teacher.scores is Scores.PROBABILITIES
+        has_classes = teacher.classes or teacher.outline.gives_scores
         is_distribution = (
             has_classes and teacher.sizes[-1] != 1 and task.loss != "bce" and teacher.scores is not Scores.SIGMOIDS
         )

@@ -19,7 +19,7 @@ _INDEX = re.compile(r"unnamed:_\d+")  # As pandas writes it
 
 
 class Roles:
-    """`stored` are the columns that the model was tuned with. They serve where a file has no others."""
+    """`stored` are the columns that the model was tuned with. They come after those that the user names."""
 
     def __init__(self, settings: Iterable[str], stored: Mapping[str, Sequence[str]]) -> None:
         self._given: dict[str, list[str]] = {}

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from onnx_autodiff.data.cells import Numbers, readings
+from onnx_autodiff.data.cells import readings
 from onnx_autodiff.errors import FileError, UsageError, list_names
 from onnx_autodiff.graph.manifest import Scores
 from onnx_autodiff.options.tuning import CLASSIFY, DISTILL, EMBED, REGRESS, TAG
@@ -16,6 +17,7 @@ from onnx_autodiff.tuning.subject import Subject
 
 _INTEGER = re.compile(r"-?\d+")
 _MOSTLY = 0.9
+_MISSING_AMONG_NUMBERS = ("NA", "None", "?", "-")
 _MOST_RATINGS = 20
 
 
@@ -43,10 +45,12 @@ class Task:
 
     def check(self, examples: Examples) -> None:
         """For held-out data, whose labels must be among the classes."""
+        if not self.classes:
+            return
         _spell_out_multi_hot(examples)
-        if self.classes and not self.is_multi_label and any(isinstance(label, tuple) for label in examples.labels):
+        if not self.is_multi_label and any(isinstance(label, tuple) for label in examples.labels):
             raise FileError(f"{examples.table.path} has lists of labels, and the training data has not. Give one each.")
-        for label, place in examples.places.items() if self.classes else ():
+        for label, place in examples.places.items():
             if self.class_of(label) is None:
                 raise FileError(
                     f"{place}: the label '{label}' is none of the training data's, {list_names(self.classes)}. "
@@ -61,7 +65,6 @@ def task_of(name: str | None, examples: Examples, model: Subject, *, is_whole: b
     """`is_whole`: the examples are meant to have every class. Without that, any of the model's will do."""
     if name in (EMBED, DISTILL):
         return Task(name)
-    _spell_out_multi_hot(examples)
     name = name or _inferred(examples, model, is_whole=is_whole)
     if name == REGRESS:
         widths = {len(label) if isinstance(label, tuple) else 1 for label in examples.labels}
@@ -69,19 +72,26 @@ def task_of(name: str | None, examples: Examples, model: Subject, *, is_whole: b
             raise FileError(f"the labels in {examples.table.path} have unequal lengths. Give each as many numbers.")
         is_known = model.width(has_positions=False) in widths and model.scores is Scores.LOGITS and not model.classes
         return Task(name, widths.pop(), is_known=is_known and keeps_head)
+    _spell_out_multi_hot(examples)
     _check_spelling(examples)
     labels, is_multi = _in_order(examples.places), any(isinstance(label, tuple) for label in examples.labels)
     width = model.width(has_positions=name == TAG)
     if keeps_head and width and (own := _own_classes(labels, model, width, is_whole=is_whole, is_multi=is_multi)):
+        is_multi |= model.config.get("problem_type") == "multi_label_classification"
         return Task(name, width, *own, is_multi_label=is_multi)
-    if is_whole and len(labels) < 2 - is_multi:
-        raise FileError(f"{examples.table.path} has only the label {list_names(labels)}. Give examples of two or more.")
+    if (
+        is_whole
+        and (len({frozenset([x] if isinstance(x, str) else x) for x in examples.labels}) if is_multi else len(labels))
+        < 2
+    ):
+        raise FileError(
+            f"{examples.table.path} has only the label {list_names(labels)}, in every row. Give others too."
+        )
     return Task(name, len(labels), labels, _index(labels), is_known=False, is_multi_label=is_multi)
 
 
 def values_of(examples: Examples) -> dict[str, float]:
-    numbers = Numbers(examples.table)
-    return {label: numbers.read(label, place, LABEL) for label, place in examples.places.items()}
+    return {label: examples.numbers.read(label, place, LABEL) for label, place in examples.places.items()}
 
 
 def _inferred(examples: Examples, model: Subject, *, is_whole: bool) -> str:
@@ -116,10 +126,11 @@ def _share_of_numbers(examples: Examples) -> float:
 
 
 def _spell_out_multi_hot(examples: Examples) -> None:
-    """A list of zeros and ones that is too long to name the classes 0 and 1 has a place for each class."""
+    """Equally long lists of zeros and ones have a place for each class."""
     lengths = {len(label) if isinstance(label, tuple) else 0 for label in examples.labels}
-    if len(lengths) == 1 and (length := lengths.pop()) > 2 and examples.places.keys() <= {"0", "1"}:
-        examples.labels = [tuple(str(i) for i, bit in enumerate(label) if bit == "1") for label in examples.labels]
+    if len(lengths) == 1 and (length := lengths.pop()) > 1 and examples.places.keys() <= {"0", "1", "false", "true"}:
+        marked = [tuple(str(i) for i, bit in enumerate(label) if bit in ("1", "true")) for label in examples.labels]
+        examples.labels = [own[0] for own in marked] if all(len(own) == 1 for own in marked) else [*marked]
         examples.places = dict.fromkeys(map(str, range(length)), str(examples.table.path))
 
 
@@ -127,10 +138,15 @@ def _check_spelling(examples: Examples) -> None:
     """Single letters may well differ in their case alone."""
     seen: dict[str, str] = {}
     for label, place in examples.places.items():
-        if (first := seen.setdefault(" ".join(label.casefold().split()), label)) != label and len(label) > 1:
+        key = " ".join(unicodedata.normalize("NFKC", label).casefold().split()).rstrip(".")
+        if (first := seen.setdefault(key, label)) != label and len(key) > 1:
             raise FileError(
                 f"{place}: the label '{label}' is spelled '{first}' in {examples.places[first]}. "
                 "Spell them alike, or rename one if they are two classes."
+            )
+        if label in _MISSING_AMONG_NUMBERS and all(readings(other) for other in examples.places.keys() - {label}):
+            raise FileError(
+                f"{place}: the label '{label}' is no number, as the others are. Fill it in, or remove the row."
             )
 
 
@@ -150,7 +166,8 @@ def _own_classes(
     if is_multi and (model.scores is Scores.PROBABILITIES or width == 1):
         return None
     numbers = list(map(str, range(max(width, 2))))
-    for names in (model.classes, numbers, ["false", "true"] * (width <= 2)):
+    is_numbered = bool(model.classes) and all(map(_INTEGER.fullmatch, model.classes or ()))  # Then 1 names a class.
+    for names in [model.classes] if is_numbered else (model.classes, numbers, ["false", "true"] * (width <= 2)):
         index = _index(names or ())
         # The numbers 0 to 9 are among those of a thousand classes, and mean something else.
         is_partial = is_whole and all(map(_INTEGER.fullmatch, labels)) and len(labels) != len(names or ())

@@ -127,7 +127,7 @@ def judged(head, x, y):
 
 def ridge_head(x, labels, classes):
     one_hot = np.eye(classes)[labels]
-    penalties = np.geomspace(1e-7, 1, 29) * float(x.var(0).sum()) * len(x)
+    penalties = np.geomspace(1e-5, 1, 21) * float(x.var(0).sum()) * len(x)
     ridge = RidgeCV(penalties, store_cv_results=True, scoring="neg_mean_squared_error").fit(x.double(), one_hot)
     left_out = torch.tensor(ridge.cv_results_[..., list(penalties).index(ridge.alpha_)])
     sharpness = min(np.geomspace(1, 32, 21), key=lambda s: functional.cross_entropy(s * left_out, labels))

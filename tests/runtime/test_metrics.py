@@ -123,5 +123,6 @@ def test_the_probe_is_ridge_regression_with_its_best_penalty():
         step, {"x": x, "target": target}, state=ad.initial_state(step, mlp()), probe=True, learning_rate=0
     ).state
     features = np.tanh(x @ random(2, 12) + random(12)).astype(float)
-    ridge = linear_model.RidgeCV(np.geomspace(1e-7, 1, 29) * features.var(0).sum() * 80).fit(features, target)
+    penalties = np.geomspace(1e-5, 1, 21) * features.var(0).sum() * 80
+    ridge = linear_model.RidgeCV(penalties.clip(1e-5 * np.sum(features**2))).fit(features, target)
     np.testing.assert_allclose(run(ad.export(mlp(), state), x=x)["logits"], ridge.predict(features), rtol=1e-4)

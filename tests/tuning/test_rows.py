@@ -23,6 +23,7 @@ SAVED = {
     "excel.CSV": 'sep=;\nText ;LABEL;;\n"café, ""hot""";drink;;\n;;;\ntea; drink ;;\n'.encode(),
     "joined.csv": CLEAN.replace("tea", "text,label\ntea").encode(),
     "unquoted.tsv": 'text\tlabel\ncafé, "hot"\tdrink\ntea\tdrink'.encode(),
+    "array.json": json.dumps([{"label": label, "text": text} for text, label in ROWS], indent=2).encode(),
     "rows.jsonl": "\n\n".join(json.dumps({"Label": label, "text": text}) for text, label in ROWS).encode("utf-8-sig"),
 }
 
@@ -75,7 +76,7 @@ def test_numbers_follow_the_rest_of_the_file(delimiter, cells, wanted, tmp_path)
     (path := tmp_path / "a.csv").write_text(
         "\n".join(f"{cell}{delimiter}label" for cell in ("x", *cells)), encoding="utf-8"
     )
-    numbers = Numbers(table := open_table(path, ["label"], None))
+    numbers = Numbers(table := open_table(path, ["label"], None), ["x"])
     read = (numbers.read(row["x"], row.place, "x") for row in table.rows())
     if wanted is None:
         with pytest.raises(ad.FileError, match=r"row 2: .* may be a fraction or thousands"):
@@ -109,6 +110,7 @@ def test_a_german_spreadsheet_gives_the_same_metrics(network, table, tmp_path):
         ("bert", "a.csv", "text,label,Label\nowl,a,b\n", "2 columns called 'label'"),
         ("bert", "a.csv", "text,label\n", "holds no examples"),
         ("bert", "a.csv", "", "is empty"),
+        ("bert", "a.csv", "text,label\nowl,0\nsaw,1\naxe,NA\n", "a.csv, row 4: the label 'NA' is no number"),
         ("bert", "a.csv", "text,label\nowl,bird\ncrow,bird\n", "only the label 'bird'"),
         ("bert", "a.jsonl", '{"text": "owl", "label": "a"}\n{"text": "saw"\n', "a.jsonl, row 2: it is not JSON"),
         ("bert", "a.jsonl", '{"tokens": ["a", "owl"], "tags": ["O"]}', "row 1: it has 2 tokens and 1 tags"),

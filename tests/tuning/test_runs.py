@@ -24,7 +24,7 @@ def test_an_interrupted_run_resumes_to_the_same_files(frozen, bert, tickets, tmp
 
     def interrupt(now):
         if (now.epoch.number, now.epoch.steps) == (2, 2):
-            os.kill(os.getpid(), signal.SIGINT)
+            os.kill(os.getpid(), signal.SIGTERM)
 
     with pytest.raises(KeyboardInterrupt, match="Go on with --resume"):
         ad.finetune(bert, tickets, output="parts", progress=interrupt, **options)
@@ -32,6 +32,8 @@ def test_an_interrupted_run_resumes_to_the_same_files(frozen, bert, tickets, tmp
     other = write_csv(tmp_path / "other.csv", "text,label", sentences(90, seed=1))
     with pytest.raises(ad.UsageError, match="Resume with the same"):
         ad.finetune(bert, other, output="parts", resume=True, **options)
+    with pytest.raises(ad.UsageError, match="Resume with the same"):
+        ad.finetune(bert, tickets, validation=other, output="parts", resume=True, **options)
     ad.finetune(bert, tickets, output="parts", resume=True, **options)
     ad.finetune(bert, tickets, output="whole", **options)
     assert contents("parts") == contents("whole")
@@ -44,6 +46,14 @@ def test_only_its_own_files_are_replaced(network, table, tmp_path):
     succeeds(*command, "a/b")
     assert_refuses(tmp_path, "holds other files, such as 'curves.svg'", *command, "a/b", "--prepare-only")
     assert_refuses(tmp_path, "which is read", "finetune", "a/b", *command[2:], "a/b")
+    assert_refuses(tmp_path, "which is read", *command, "a/b", "--teacher=a/b")
+    (tmp_path / "fitted").mkdir()
+    ad.fit(
+        ad.grad(network / "onnx/model.onnx", loss="mean", optimizer="sgd"),
+        {"x": np.eye(2)},
+        output="fitted/state.safetensors",
+    )
+    assert_refuses(tmp_path, "such as 'state.safetensors'", *command, "fitted")
     (tmp_path / "a/b/notes.txt").touch()
     assert_refuses(tmp_path, "such as 'notes.txt'", *command, "a/b")
     (tmp_path / "theirs").mkdir()
@@ -95,7 +105,7 @@ def test_a_missing_package_names_its_extra(
 def test_two_ranks_train_as_one_process(flags, bert, tickets):
     require(find_mpiexec(), "mpi4py and mpiexec: run `make install-mpi`")
     command = ["finetune", bert, "--data", tickets, "--epochs=2", "--batch-size=9", *flags, "--json", "-o"]
-    alone, shared = succeeds(*command, "one").json, on_two_ranks(*command, "two")
+    alone, shared = succeeds(*command, "one").json, on_two_ranks(*command, tickets.with_name("two"))
     assert shared.code == 0, shared.err
     assert shared.json["after"] == pytest.approx(alone["after"], 1e-3)
     assert shared.err.count("The task is") == 1

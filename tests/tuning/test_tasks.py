@@ -6,11 +6,12 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from onnxruntime.quantization import quantize_dynamic
 from tokenizers import Tokenizer
 
 import onnx_autodiff as ad
 from tests.support.command import assert_refuses, succeeds
-from tests.support.models import output_names, run
+from tests.support.models import op_types, output_names, run
 from tests.tuning.models import (
     CNN,
     COLOURS,
@@ -134,7 +135,9 @@ def test_a_table_keeps_the_models_head_and_finds_its_columns_again(network, tabl
     assert ad.evaluate("out", swapped).metrics == ad.evaluate("out", table).metrics
 
 
-def test_amounts_in_their_own_units(network, tmp_path):
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_amounts_in_their_own_units(outputs, tmp_path):
+    network = publish(mlp(outputs), tmp_path / "m")
     data = write_csv(tmp_path / "prices.csv", "a,b,price", [(a, b, 5000 + 300.5 * a) for a, b, _ in points(120)])
     tuned = ad.finetune(network, data, column={"label": "price"}, output="out", epochs=5)
     assert (tuned.task, tuned.after["mean_error"] < 30) == ("regress", True)
@@ -147,6 +150,7 @@ def test_amounts_in_their_own_units(network, tmp_path):
     [
         (mlp(), ["Left", "Up", "Right"], ["right", "left", "left"], ["y"]),
         (mlp(), ["LABEL_0", "LABEL_1", "LABEL_2"], "abc", ["logits"]),
+        (mlp(), ["1", "2", "3"], "012", ["logits"]),
         (mlp(5), [], "012", ["logits"]),
         (mlp(1, ending="Sigmoid"), [], "011", ["y"]),
     ],
@@ -181,7 +185,7 @@ def test_a_loss_of_ones_own_still_has_metrics(bert, tickets):
         return error * error
 
     assert (
-        ad.finetune(bert, tickets, loss=brier, output="out", epochs=5, probe=False, learning_rate=0.02).after[
+        ad.finetune(bert, tickets, loss=brier, output="out", epochs=15, probe=False, learning_rate=0.02).after[
             "accuracy"
         ]
         > 0.8
@@ -200,3 +204,59 @@ def test_truncation_is_counted(bert, tickets):
     long = sum(len(text.split()) > 5 for text, _ in sentences(90))
     assert outcome.json["truncated"] == long > 0
     assert f"{long} texts were truncated to 7 tokens" in outcome.err
+
+
+@pytest.mark.parametrize(
+    "spell", [lambda bits: str(bits.tolist()), str, lambda bits: str(bits > 0), lambda bits: str((bits > 0).tolist())]
+)
+def test_one_hot_labels(spell, network, tmp_path):
+    rows = [(a, b, int(a > 0)) for a, b, _ in points(60)]
+    plain = write_csv(tmp_path / "plain.csv", "a,b,label", rows)
+    lists = write_csv(tmp_path / "lists.csv", "a,b,label", [(a, b, spell(np.eye(2, dtype=int)[c])) for a, b, c in rows])
+    ad.finetune(network, lists, output="out", epochs=1)
+    assert ad.evaluate("out", plain).metrics["accuracy"] > 0.9
+
+
+def test_numbers_in_json_are_never_read_again(tmp_path):
+    model, rows = publish(mlp(1), tmp_path / "m"), [{"a": 1, "b": 2, "label": 1.234, "note": "1,5"}]
+    wanted = abs(run(mlp(1), x=np.float32([[1, 2]]))["y"].item() - 1.234)
+    for data in (
+        write_lines(tmp_path / "a.jsonl", rows),
+        write_csv(tmp_path / "a.csv", "a,b,label,note", [rows[0].values()]),
+    ):
+        assert ad.evaluate(model, data, column="features=a,b").metrics["mean_error"] == pytest.approx(wanted)
+
+
+def test_a_dynamically_quantized_model(network, table, tmp_path):
+    quantize_dynamic(network / "onnx/model.onnx", tmp_path / "int8.onnx")
+    tuned = ad.finetune("int8.onnx", table, output="out", epochs=30, learning_rate=0.03)
+    assert op_types(tuned.files[0]) == op_types(tmp_path / "int8.onnx")
+    assert ad.evaluate("out", table).metrics["accuracy"] > 0.8 > ad.evaluate("int8.onnx", table).metrics["accuracy"]
+
+
+def test_the_probe_is_kept_if_training_ruins_it(bert, tickets):
+    tuned = ad.finetune(bert, tickets, output="out", epochs=2, learning_rate=50)
+    assert (tuned.kept, tuned.epochs[-1].metrics["accuracy"] < 0.7) == (0, True)
+    assert ad.evaluate("out", tickets).metrics["accuracy"] > 0.95
+    assert ad.finetune(bert, tickets, output="out", epochs=2, learning_rate=50, resume=True).after == tuned.after
+
+
+def test_a_student_takes_its_teachers_classes_and_pixels(resnet, photos, tmp_path):
+    ad.finetune(resnet, photos, output="teacher", epochs=1, normalize="symmetric")
+    command = ["finetune", "student", "--data", photos, "--teacher=teacher", "--task=distill", "-o", "out"]
+    publish(
+        ad.export(cnn(), ad.initial_state(ad.grad(cnn(), head=3, weights="inputs"), cnn())),
+        tmp_path / "student",
+        id2label=dict(enumerate("xyz")),
+    )
+    assert_refuses(tmp_path, "--normalize 0.5,0.5,0.5/0.5,0.5,0.5", *command)
+    succeeds(*command, "--normalize=0.5/0.5", "--epochs=40", "--learning-rate=0.01")
+    assert ad.evaluate("out", photos).metrics["accuracy"] == 1
+
+
+def test_scores_are_no_features(bert, tickets, tmp_path):
+    ad.finetune(bert, tickets, output="classifier", epochs=1)
+    pairs = write_csv(tmp_path / "pairs.csv", "anchor,positive", sentences(20))
+    assert_refuses(tmp_path, "which are no embedding", "finetune", "classifier", "--data", pairs)
+    with pytest.raises(ad.UsageError, match="holds scores, and the layer that makes them was not found"):
+        ad.grad(cnn(CNN.replace("Softmax(z)", "Softmax(y)").replace("chances =", "y = Relu(z) chances =")), head=2)

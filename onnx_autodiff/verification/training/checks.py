@@ -174,7 +174,7 @@ class Training:
         classes, examples = found.class_axis % 3, found.examples_axis
         frames = shape[3 - classes - examples]
         lengths = np.maximum(frames - np.arange(shape[examples]) % 2, 1)
-        real = formulas.real_elements(found, {**inputs, str(found.lengths): lengths}, shape)
+        real = formulas.real_elements(found, inputs | {str(found.lengths): lengths}, shape)
         most = (np.moveaxis(real, (examples, classes), (0, 2))[..., 0].sum(1, keepdims=True) + 1) // 2
         labels = (rng.integers(1, shape[classes], (shape[examples], (frames + 1) // 2)) + options["blank"]) % shape[
             classes
