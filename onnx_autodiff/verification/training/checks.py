@@ -156,7 +156,7 @@ class Training:
     def _operands(self, term: Term, values: Mapping[ir.Value, Datum]) -> tuple[Array, Array, Array]:
         """The output, the target, and where the positions are real. All have the output's rank."""
         y, found = values[term.output], term.found
-        inputs = {value.name: values[value] for value in self._forward.model.graph.inputs}
+        inputs = {name_of(value): values[value] for value in self._forward.model.graph.inputs}
         target = y if found.target is None else inputs[found.target]
         if lesson := self._forward.lessons[self._forward.terms.index(term)]:
             with np.errstate(all="ignore"):
