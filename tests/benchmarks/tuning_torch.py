@@ -54,7 +54,7 @@ def train_only_the_last(body, matrices):
     """The modules from that matrix on."""
     owners = [module for module in body.modules() if list(module.parameters(recurse=False))]
     products = [module for module in owners if isinstance(module, nn.Linear | nn.Conv2d)]
-    for module in owners[: owners.index(products[-matrices])]:
+    for module in owners[: owners.index(products[-matrices]) if matrices else None]:
         module.requires_grad_(False)
 
 
@@ -125,12 +125,13 @@ def judged(head, x, y):
     return functional.cross_entropy(logits, labels), (logits.argmax(1) == labels).float().mean().item()
 
 
-def ridge_head(x, labels, classes):
-    one_hot = np.eye(classes)[labels]
-    penalties = np.geomspace(1e-5, 1, 21) * float(x.var(0).sum()) * len(x)
+def ridge_head(x, labels, classes, confidence):
+    one_hot, least = np.eye(classes)[labels], 1e-5 * float(x.square().sum())
+    penalties = np.unique((np.geomspace(1e-5, 1, 21) * float(x.var(0).sum()) * len(x)).clip(least))
     ridge = RidgeCV(penalties, store_cv_results=True, scoring="neg_mean_squared_error").fit(x.double(), one_hot)
     left_out = torch.tensor(ridge.cv_results_[..., list(penalties).index(ridge.alpha_)])
     sharpness = min(np.geomspace(1, 32, 21), key=lambda s: functional.cross_entropy(s * left_out, labels))
+    sharpness *= confidence
     head = nn.Linear(x.shape[1], classes)
     head.load_state_dict(
         {"weight": torch.tensor(sharpness * ridge.coef_), "bias": torch.tensor(sharpness * ridge.intercept_)}
@@ -151,7 +152,7 @@ def scores(name, train, test, recipe, matrices):
     rng.shuffle(train)
     held_out, train = train[: len(train) // 10], train[len(train) // 10 :]
     if fit["probe"]:
-        head = ridge_head(*whole(model, train), len(model.classes))
+        head = ridge_head(*whole(model, train), len(model.classes), 1 / 3 if matrices else 1)
     trained, scale = nn.ModuleList([model.body, head or nn.Identity()]), recipe["grad"].get("rate_scale", {})
     groups = [{"params": [p for p in model.body.parameters() if p.requires_grad]}]
     groups += (
