@@ -16,6 +16,7 @@ from tests.support.models import ROOT, linear
 ONLY_FLAGS = {"output", "verify", "json", "debug", "all"}
 ONLY_KEYWORDS = {"model", "derived", "state", "progress", "callees"}
 STORED = """
+    adapter lora_dropout lora_ranks
     add_dropout blank class_weights focal_gamma head head_from head_pooling rate_scale requantize teacher temperature
     accumulate allow_zero alpha amsgrad batchnorm betas callees centered checkpoint class_axis clip_norm compact_state
     dampening dim dropout eps expose freeze ignore_index initial_accumulator_value input_shape label_smoothing
@@ -61,7 +62,7 @@ def test_the_stored_names_are_those_of_the_format():
     assert sorted(transform["options"]) == sorted(STORED.split())
     assert transform["edits"] == [
         {"edit": "empty caches"},
-        {"edit": "adapters", "weights": ["w"], "rank": 8, "alpha": 16.0},
+        {"edit": "adapters", "weights": ["w"], "rank": 8, "alpha": 16.0, "ranks": {}, "dropout": None},
     ]
     assert list(transform) == ["name", "options", "inputs", "outputs", "step", "terms", "edits"]
     assert (

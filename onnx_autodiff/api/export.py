@@ -2,33 +2,82 @@
 
 from __future__ import annotations
 
-from typing import Unpack, overload
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal, Unpack, overload
 
 import onnx
 import onnx_ir as ir
 
+from onnx_autodiff.api.adapters import as_state, write_adapters
 from onnx_autodiff.edits.trained import with_trained_state
+from onnx_autodiff.errors import UsageError
 from onnx_autodiff.graph.load import ModelLike
+from onnx_autodiff.graph.outputs import check_destination, files_at
 from onnx_autodiff.graph.proto import like
-from onnx_autodiff.options.declare import PathLike, declared, documented
+from onnx_autodiff.graph.save import save
+from onnx_autodiff.options.declare import PathLike, declared, documented, filled
 from onnx_autodiff.options.running import FitOptions, StateLike
-from onnx_autodiff.options.transforms import ExportOptions
+from onnx_autodiff.options.transforms import ExportOptions, FormatOptions
 
 
 @overload
-def export(model: onnx.ModelProto, state: StateLike, **options: Unpack[ExportOptions]) -> onnx.ModelProto: ...
+def export(
+    model: onnx.ModelProto,
+    state: StateLike,
+    *,
+    format: Literal["onnx"] = "onnx",
+    output: PathLike | None = None,
+    **options: Unpack[ExportOptions],
+) -> onnx.ModelProto: ...
 @overload
-def export(model: PathLike | ir.Model, state: StateLike, **options: Unpack[ExportOptions]) -> ir.Model: ...
-@documented(ExportOptions)
-def export(model: ModelLike, state: StateLike, **options: Unpack[ExportOptions]) -> ir.Model | onnx.ModelProto:
+def export(
+    model: PathLike | ir.Model,
+    state: StateLike,
+    *,
+    format: Literal["onnx"] = "onnx",
+    output: PathLike | None = None,
+    **options: Unpack[ExportOptions],
+) -> ir.Model: ...
+@overload
+def export(
+    model: ModelLike, state: StateLike, *, format: Literal["peft", "onnx-adapter"], output: PathLike
+) -> list[Path]: ...
+@documented(FormatOptions)
+def export(
+    model: ModelLike,
+    state: StateLike,
+    *,
+    format: str = "onnx",
+    output: PathLike | None = None,
+    **options: Unpack[ExportOptions],
+) -> object:
     """A copy of the source `model` for inference, holding the weights and statistics of `state`.
+
+    With a `format` for adapters, it returns the files that it wrote in the folder `output`.
 
     Args:
         model: The source that the step model was made from. For a `ModelProto`, a `ModelProto` is returned.
-        state: A state file, or arrays by the step model's input names. The optimizer's own state is ignored.
+        state: A state file, arrays by the step model's input names, or a folder with an adapter of PEFT's.
 
     Raises:
         AutodiffError: A file or an option is bad, or the state belongs to another model.
     """
-    exported, _ = with_trained_state(model, declared(FitOptions)["state"].checked(state) or {}, options)
-    return like(model, exported)
+    exported, files, _ = carry_out(model, state, {"format": format, "output": output, **options})
+    return files if exported is None else like(model, exported)
+
+
+def carry_out(
+    model: ModelLike, given: StateLike, keywords: Mapping[str, object]
+) -> tuple[ir.Model | None, list[Path], list[str]]:
+    """The model unless only adapters are wanted, the files that were written, and the names of the trained tensors."""
+    options, given = filled(FormatOptions, keywords), declared(FitOptions)["state"].checked(given) or {}
+    output = None if options["output"] is None else Path(options["output"])
+    if options["format"] != "onnx":
+        if output is None or options["weights"] != "embedded":
+            raise UsageError(f"--format {options['format']} takes a folder as its output, and no --weights.")
+        return None, write_adapters(model, as_state(model, given), options["format"], output), []
+    if output is not None:
+        check_destination(output, files_at(model, given))
+    exported, replaced = with_trained_state(model, as_state(model, given), {"weights": options["weights"]})
+    return exported, [] if output is None else save(exported, output), replaced

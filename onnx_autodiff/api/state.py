@@ -32,8 +32,14 @@ def initial_state(derived: ModelLike, source: ModelLike | None = None) -> dict[s
         types = {value.name: value.dtype.numpy() for value in model.graph.inputs if value.dtype is not None}
         stored = {value.name: stored_tensor(value) for value in defined_in(original.graph)}
         arrays |= state.carried_by(original) | state.fresh_optimizer_state(model)
+        is_imported = any(transform.options.get("adapter") for transform in manifest.read(model))
         for weight, name in inputs.items():
-            if (tensor := stored.get(weight)) is not None:
+            if is_imported and weight.endswith((state.DOWN, state.UP)):
+                if name not in arrays:
+                    raise UsageError(
+                        "the source does not hold the values of --adapter. Give `grad` a path, not a ModelProto."
+                    )
+            elif (tensor := stored.get(weight)) is not None:
                 arrays[name] = read(tensor).astype(types[name], copy=False)
     for name in inputs.values():
         if name not in arrays:

@@ -12,13 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from onnx_autodiff.data.extras import importing
+from onnx_autodiff.edits.module_names import GENAI_CONFIG
 from onnx_autodiff.errors import FileError, UsageError
 from onnx_autodiff.options.declare import PathLike
 
 CONFIG, TOKENIZER, PREPROCESSOR = "config.json", "tokenizer.json", "preprocessor_config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
 TOKENIZER_FILES = (
     *(TOKENIZER, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.txt", "vocab.json"),
-    *("merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
+    *("merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", CHAT_TEMPLATE),
+    "generation_config.json",
 )
 _USUAL_FILE, _SUBFOLDER = "model.onnx", "onnx"
 
@@ -82,7 +85,11 @@ def _downloaded(name: str, file: str | None) -> ModelFolder:
 
     def fetch(*models: str) -> Path:
         patterns = [glob.escape(model) + suffix for model in models for suffix in ("", "[._]data*")]
-        return Path(hub.snapshot_download(name, allow_patterns=[CONFIG, PREPROCESSOR, *TOKENIZER_FILES, *patterns]))
+        return Path(
+            hub.snapshot_download(
+                name, allow_patterns=[CONFIG, GENAI_CONFIG, PREPROCESSOR, *TOKENIZER_FILES, *patterns]
+            )
+        )
 
     usual = [f"{place}{file or _USUAL_FILE}" for place in ("", f"{_SUBFOLDER}/")]
     try:

@@ -12,6 +12,7 @@ from onnx_autodiff.data.encoder import Encoder, Inputs
 from onnx_autodiff.data.extras import importing
 from onnx_autodiff.data.model_folders import CONFIG, TOKENIZER, TOKENIZER_FILES, ModelFolder
 from onnx_autodiff.data.rows import Row, Table
+from onnx_autodiff.edits.module_names import GENAI_CONFIG
 from onnx_autodiff.errors import FileError, UsageError
 from onnx_autodiff.graph.names import TOKEN_MASK
 from onnx_autodiff.graph.tensors import Array
@@ -53,12 +54,16 @@ class TextEncoder(Encoder[Tokens]):
         self._fixed = next((x.shape[1] for name, x in inputs.items() if self._roles[name] == "ids"), None)
         self.can_pad |= self._fixed is not None
 
-        pad = own["pad_token"].get("content") if isinstance(own.get("pad_token"), dict) else own.get("pad_token")
+        named = {**model.settings("special_tokens_map.json"), **own}.items()
+        spelled = ((key, token.get("content") if isinstance(token, dict) else token) for key, token in named)
+        self.named_tokens = {key: token for key, token in spelled if key.endswith("_token") and isinstance(token, str)}
+        pad = self.named_tokens.get("pad_token")
         pads = (pad and tokenizer.token_to_id(pad), config.get("pad_token_id"), (tokenizer.padding or {}).get("pad_id"))
         self._pad: int = next((number for number in pads if isinstance(number, int) and number >= 0), 0)
         self._first_position = self._pad + 1 if config.get("model_type") in _POSITIONS_AFTER_PADDING else 0
 
         positions = config.get("max_position_embeddings") or config.get("n_positions")
+        positions = positions or model.settings(GENAI_CONFIG).get("model", {}).get("context_length")
         most = min(filter(None, (self._fixed, positions and positions - self._first_position)), default=_NO_LIMIT)
         if max_length and max_length > most:
             raise UsageError(f"the model takes at most {most:,} tokens. Give a --max-length of no more.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
@@ -60,19 +60,24 @@ class Base:
 
 @dataclass(frozen=True)
 class Adapters:
-    """A fresh adapter on each of these weights."""
+    """A fresh adapter on each of these weights. `ranks` has those whose rank is not the usual one."""
 
     weights: Sequence[str]
     rank: int
     alpha: float
+    ranks: Mapping[str, int] = field(default_factory=dict)
+    dropout: float | None = None
 
     def apply(self, source: ir.Model, homes: Homes | None = None) -> list[str]:
         """Returns the names of the new weights."""
         homes = homes or prepare_with_homes(source)[1]
         if ALPHA in homes:
             raise UsageError(f"the model already stores '{ALPHA}'. Give the source, not a model derived with --lora.")
-        bases, branches = bases_of(self.weights, source, homes), Branches(source, self.alpha)
-        factors = (branches.add(base, fresh_adapter(name, base, self.rank)) for name, base in bases.items())
+        bases, branches = bases_of(self.weights, source, homes), Branches(source, self.alpha, dropout=self.dropout)
+        factors = (
+            branches.add(base, fresh_adapter(name, base, self.ranks.get(name, self.rank)))
+            for name, base in bases.items()
+        )
         return [name_of(factor) for pair in factors for factor in pair]
 
 
@@ -128,8 +133,8 @@ def merged(base: Base, down: Array, up: Array, alpha: float) -> Array | None:
 class Branches:
     """Adds adapters to a source, each as a branch beside the nodes that read its weight."""
 
-    def __init__(self, source: ir.Model, alpha: float, alpha_name: str = ALPHA) -> None:
-        self._source = source
+    def __init__(self, source: ir.Model, alpha: float, alpha_name: str = ALPHA, dropout: float | None = None) -> None:
+        self._source, self._dropout = source, dropout
         self._names = value_names(source.graph)
         self._alpha = self._store(alpha_name, np.array(alpha, np.float32))
 
@@ -146,6 +151,7 @@ class Branches:
         factor = emit.constant(node.attributes.get_float("alpha", 1) / rank, np.float32)
         scale = emit("Cast", emit("Mul", self._alpha, factor), to=int(site.dtype))
         x, y, last = site.operand, site.result, producer_of(site.result)
+        x = emit.dropout(x, self._dropout, self._source.opset_imports[""]) if self._dropout else x
         if node.op_type in ("Conv", "ConvInteger"):
             windows = {name: node.attributes[name] for name in _WINDOW_ATTRIBUTES if name in node.attributes}
             change = emit("Conv", emit("Mul", emit("Conv", x, down, **windows), scale), up)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Container
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
+from onnx_autodiff.edits.patch import Patch
 from onnx_autodiff.graph.edit import reroute
-from onnx_autodiff.graph.scopes import name_of, operator_name, required_inputs, walk
+from onnx_autodiff.graph.marks import origin_of
+from onnx_autodiff.graph.scopes import behind, name_of, operator_name, required_inputs, value_names, walk
 from onnx_autodiff.prepare.pipeline import prepared_copy
 from onnx_autodiff.shapes.facts import facts_of
 
@@ -39,6 +42,7 @@ def _default_to_empty_caches(source: ir.Model) -> None:
     for cache, axis in caches.items():
         _default_to_zeros(graph, cache, axis)
         _repeat_for_each_example(graph, cache, axis, batch)
+    _make_room_for_windows(source, caches)
     for switch in (value for value in required if caches and value.name == _SWITCH and value.shape is not None):
         _default_to_zeros(graph, switch, 0)
 
@@ -87,3 +91,21 @@ def _repeat_for_each_example(graph: ir.Graph, cache: ir.Value, axis: int, batch:
         node.name = node.outputs[0].name = f"{cache.name}/default/{node.op_type}_{index}"
     graph.insert_before(graph[0], tape.nodes)
     reroute(readers, repeated)
+
+
+def sliding_nodes(source: ir.Model) -> list[ir.Node]:
+    return [node for node in source.graph if node.attributes.get_int("sliding_window_cache", 0)]
+
+
+def _make_room_for_windows(source: ir.Model, caches: Container[ir.Value]) -> None:
+    """A sliding cache must be as long as its window, even while it is empty. So a shorter one is padded."""
+    names = value_names(source.graph)
+    for node in sliding_nodes(source):
+        emit = Patch(names, f"{origin_of(node)}/room")
+        for index, past in enumerate(node.inputs[3:5], 3):
+            if past is not None and behind(past, ["Expand"]) in caches:
+                least = emit.constant([0, 0, node.attributes.get_int("local_window_size", 0), 0], np.int64)
+                lacking = emit("Max", emit("Sub", least, emit("Shape", past)), emit.constant(0, np.int64))
+                pads = emit("Concat", emit.constant([0] * 4, np.int64), lacking, axis=0)
+                node.replace_input_with(index, emit("Pad", past, pads))
+        source.graph.insert_before(node, emit.nodes)

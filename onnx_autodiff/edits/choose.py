@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import onnx_ir as ir
 
@@ -12,15 +13,19 @@ from onnx_autodiff.edits.caches import EmptyCaches
 from onnx_autodiff.edits.dropouts import Dropouts, usual_places
 from onnx_autodiff.edits.head import Head
 from onnx_autodiff.edits.latent import Latent, scale_of
+from onnx_autodiff.edits.module_names import pieces_of
 from onnx_autodiff.edits.outline import Outline
+from onnx_autodiff.edits.peft import from_peft
 from onnx_autodiff.edits.record import Edit, replay
 from onnx_autodiff.edits.stored_weights import prepare_with_homes
+from onnx_autodiff.edits.trained import put_in
 from onnx_autodiff.edits.untie import Tie, Untie, copies_in, find_ties, is_running_statistic
 from onnx_autodiff.errors import UsageError, list_names
-from onnx_autodiff.graph.load import ModelLike, working_copy
+from onnx_autodiff.graph.load import ModelLike, note_sources, working_copy
 from onnx_autodiff.graph.manifest import Transform
-from onnx_autodiff.graph.scopes import downstream, name_of
-from onnx_autodiff.graph.state import DOWN, UNTIED
+from onnx_autodiff.graph.scopes import downstream, name_of, values_by_name
+from onnx_autodiff.graph.state import ALPHA, DOWN, UNTIED
+from onnx_autodiff.options.declare import declared
 from onnx_autodiff.options.transforms import Options, from_stored
 from onnx_autodiff.prepare.select import WEIGHTS, Catalogue
 
@@ -57,7 +62,7 @@ class Edited:
 
 
 def updates_weights(options: Options) -> bool:
-    return bool(options["optimizer"] or options["lora"] or options["weights"] == "inputs")
+    return bool(options["optimizer"] or options["lora"] or options["adapter"] or options["weights"] == "inputs")
 
 
 def edit(source: ModelLike, options: Options, *, separates: bool = True) -> Edited:
@@ -73,7 +78,7 @@ def edit(source: ModelLike, options: Options, *, separates: bool = True) -> Edit
     if options["loss"]:
         edited.edits.append(caches := EmptyCaches())
         caches.apply(edited.model)
-    if options["lora"]:
+    if options["lora"] or options["adapter"]:
         _adapt(edited, options)
     return edited
 
@@ -170,6 +175,12 @@ def _shared(selectors: Sequence[str], option: str, catalogue: Catalogue, ties: M
 
 
 def _adapt(edited: Edited, options: Options) -> None:
+    """With `--adapter`, it adds that one's weights and alpha to the `options`, where later stages look for them."""
+    start = from_peft(Path(options["adapter"]), pieces_of(edited.model)) if options["adapter"] else {}
+    ranks = {name.removesuffix(DOWN): len(array) for name, array in start.items() if name.endswith(DOWN)}
+    if start:
+        note_sources(edited.model, Path(options["adapter"] or "").iterdir())
+        options["lora"], options["lora_alpha"] = (*options["lora"], *ranks), float(start.pop(ALPHA))
     prepared, homes = prepare_with_homes(edited.model)
     catalogue, bases = Catalogue(prepared), bases_in(edited.model, homes)
     matched = dict.fromkeys(name for text in options["lora"] for name in _matches(text, catalogue) if name in homes)
@@ -179,10 +190,26 @@ def _adapt(edited: Edited, options: Options) -> None:
             f"--lora matches {list_names(matched) or 'no weight'}, which no MatMul, Gemm or Conv reads as its matrix. "
             f"Name one that can take an adapter: {list_names(bases) or 'this model has none'}."
         )
-    adapters = Adapters([name for name in matched if name in bases], options["lora_rank"], options["lora_alpha"])
+    weights = [name for name in matched if name in bases]
+    ranks = _ranks(options["lora_ranks"], weights, catalogue) | ranks
+    adapters = Adapters(weights, options["lora_rank"], options["lora_alpha"], ranks, options["lora_dropout"])
     edited.edits.append(adapters)
     edited.new_weights += adapters.apply(edited.model, homes)
     edited.unadapted = [name for name in matched if name not in bases]
+    values = values_by_name(edited.model.graph) if start else {}
+    for name, array in start.items():
+        put_in(values[name], name, array)
+
+
+def _ranks(settings: Iterable[str], weights: list[str], catalogue: Catalogue) -> dict[str, int]:
+    """The last selector that matches a weight decides."""
+    ranks: dict[str, int] = {}
+    for selector, _, rank in (text.rpartition("=") for text in settings):
+        matches = [name for name in _matches(selector, catalogue) if name in weights] if selector else []
+        if not matches:
+            raise UsageError(f"--lora-ranks takes SELECTOR=N, and '{selector or rank}' matches no adapted weight.")
+        ranks |= dict.fromkeys(matches, declared(Options)["lora_rank"].checked(rank))
+    return ranks
 
 
 def _matches(selector: str, catalogue: Catalogue) -> list[str]:

@@ -5,21 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.edits.outline import Outline
 from onnx_autodiff.edits.patch import Patch
-from onnx_autodiff.graph.edit import graph_of, interpose
+from onnx_autodiff.graph.edit import graph_of, replace_output
 from onnx_autodiff.graph.marks import origin_of
 from onnx_autodiff.graph.scopes import final_uses, made_by, producer_of, value_names, values_by_name
-
-_RATIO_IS_AN_INPUT = 12  # From this opset on
 
 
 @dataclass(frozen=True)
 class Dropouts:
-    """A Dropout behind each of these values. It drops only in a step model."""
+    """A Dropout behind each of these values."""
 
     values: Sequence[str]
     ratio: float
@@ -28,12 +25,10 @@ class Dropouts:
         names, values = value_names(source.graph), values_by_name(source.graph)
         for value in (values[name] for name in self.values):
             maker, whole = producer_of(value), ir.Value(name=names.claim(f"{value.name}/whole"))
-            if source.opset_imports[""] < _RATIO_IS_AN_INPUT:
-                interpose(value, whole, "Dropout", ratio=self.ratio)
-            else:
-                emit = Patch(names, f"{origin_of(maker)}/dropout")
-                interpose(value, whole, "Dropout", emit.constant(self.ratio, np.float32))
-                graph_of(maker).insert_after(maker, emit.nodes)
+            replace_output(value, whole)
+            emit = Patch(names, f"{origin_of(maker)}/dropout")
+            replace_output(emit.dropout(whole, self.ratio, source.opset_imports[""]), value)
+            graph_of(maker).insert_after(maker, emit.nodes)
 
 
 def usual_places(outline: Outline) -> list[ir.Value]:

@@ -32,3 +32,7 @@ class Patch:
         if opset < (13 if op_type == "ReduceSum" else 18):
             return self(op_type, x, axes=axes, keepdims=keepdims)
         return self(op_type, x, self.constant(axes, np.int64), keepdims=keepdims)
+
+    def dropout(self, x: ir.Value, ratio: float, opset: int) -> ir.Value:
+        """It drops only in a step model."""
+        return self("Dropout", x, ratio=ratio) if opset < 12 else self("Dropout", x, self.constant(ratio, np.float32))

@@ -65,7 +65,7 @@ def with_trained_state(
         if name.endswith((DOWN, UP)) and name.rpartition(".")[0] in adapted:
             continue
         if name in homes:
-            _store(homes[name], name, array)
+            put_in(homes[name], name, array)
         elif name in attributes:
             _store_in_attribute(*attributes[name], name, array)
         else:
@@ -97,7 +97,7 @@ def _apply_adapters(
         if is_fed:
             kept[name] = base, {name + DOWN: down, name + UP: up}
         elif (total := merged(base, down, up, alpha)) is not None:
-            _store(base.weight, name, total)
+            put_in(base.weight, name, total)
         else:
             kept[name] = base, {f"{name}.adapter_down": down, f"{name}.adapter_up": up}
     if kept:
@@ -117,7 +117,7 @@ def _is_optimizers(name: str, arrays: Mapping[str, Array]) -> bool:
     return (name.startswith("optimizer.") and np.ndim(arrays[name]) == 0) or state_files.is_slot(name, arrays)
 
 
-def _store(home: ir.Value | Argument, name: str, array: Array) -> None:
+def put_in(home: ir.Value | Argument, name: str, array: Array) -> None:
     if isinstance(home, ir.Value) and (holder := home.producer()) is not None:
         home = Argument(holder.attributes, next(iter(holder.attributes)))
     if isinstance(home, ir.Value):

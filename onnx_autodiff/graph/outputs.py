@@ -44,6 +44,22 @@ def writing(path: Path, read: Iterable[Path] = (), option: str = "-o") -> Iterat
         raise FileError(f"cannot write {path}: {error.strerror}. Choose another place with {option}.") from error
 
 
+@contextlib.contextmanager
+def made(folder: Path) -> Iterator[None]:
+    """A command that fails before it has written anything leaves no folder."""
+    new = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise FileError(f"cannot make {folder}: {error.strerror}. Choose another place with -o.") from error
+    try:
+        yield
+    finally:
+        for path in new:
+            with contextlib.suppress(OSError):
+                path.rmdir()
+
+
 def check_destination(path: Path, read: Iterable[Path] = ()) -> None:
     remedy = "Choose another output path"
     try:

@@ -25,6 +25,7 @@ from onnx_autodiff.options.strategy import Strategy
 
 TARGETS = ("onnxruntime", "webgpu", "openvino", "popart")  # Each is a folder in targets/. The first is the default.
 
+_SHARE = Limit("more than 0 and less than 1", lambda share: 0 < share < 1)
 _A_HEAD = Need("head", "--head. Give the number of outputs, or leave the option out")
 _ADAPTERS = Need("lora", "--lora. Name the weights to adapt, or leave the option out")
 
@@ -132,7 +133,7 @@ class _EditOptions(TypedDict, total=False):
         float | None,
         Option(
             "Drop this share of the values, where training usually did.",
-            limit=Limit("more than 0 and less than 1", lambda share: 0 < share < 1),
+            limit=_SHARE,
             needs=AN_OPTIMIZER,
             stored="add_dropout",
         ),
@@ -153,6 +154,15 @@ class _EditOptions(TypedDict, total=False):
     lora_rank: Annotated[
         int, Option("The adapters' inner size.", default=8, limit=between(1, 4096), needs=_ADAPTERS, stored="lora_rank")
     ]
+    lora_ranks: Annotated[
+        Sizes,
+        Option("Another rank for the adapters of these weights.", "SELECTOR=N", needs=_ADAPTERS, stored="lora_ranks"),
+    ]
+    lora_dropout: Annotated[
+        float | None,
+        Option("Drop this share of each adapter's input.", limit=_SHARE, needs=AN_OPTIMIZER, stored="lora_dropout"),
+    ]
+    adapter: Annotated[PathLike | None, Option("Train on from this adapter of PEFT's.", "FOLDER", stored="adapter")]
     lora_alpha: Annotated[
         float,
         Option(
@@ -238,6 +248,20 @@ class ExportOptions(TypedDict, total=False):
     ]
 
 
+class FormatOptions(ExportOptions, total=False):
+    """`format` is apart, since it decides the type of `export`'s result."""
+
+    format: Annotated[
+        str,
+        Option(
+            "Write a model, or only the adapters, in a folder for PEFT or for onnxruntime.",
+            default="onnx",
+            choices=("onnx", "peft", "onnx-adapter"),
+        ),
+    ]
+    output: Annotated[PathLike | None, Option("The file to write, or the folder for adapters.", "PATH")]
+
+
 TAKEN_BY: dict[str, type] = {
     "grad": GradOptions,
     "jvp": JvpOptions,
@@ -262,9 +286,12 @@ def options_for(command: str, given: Mapping[str, object]) -> Options:
         raise UsageError(f"--per-sample does not go with {other}. Leave out one or the other.")
     if options["class_weights"] == BALANCED:
         raise UsageError(f"only finetune has the data for --class-weights {BALANCED}. Give a number for each class.")
-    if options["add_dropout"] and options["dropout"] == "off":
-        raise UsageError("--add-dropout does not go with --dropout off. Leave out one or the other.")
-    options["dropout"] = "on" if options["add_dropout"] else options["dropout"]
+    if options["lora_dropout"] and not (options["lora"] or options["adapter"]):
+        raise UsageError(f"--lora-dropout needs {_ADAPTERS.words}.")
+    for name in filter(options.get, ("add_dropout", "lora_dropout")):
+        if options["dropout"] == "off":
+            raise UsageError(f"{flag(name)} does not go with --dropout off. Leave out one or the other.")
+        options["dropout"] = "on"
     options["straight_through"] |= options["requantize"]
     if command != "grad":
         options["wrt"] = options["wrt"] or ("@inputs",)

@@ -8,7 +8,9 @@ from onnx_autodiff.options.declare import COUNT, NOT_NEGATIVE, WHOLE, Limit, Opt
 from onnx_autodiff.options.running import LoopOptions, ProviderOptions, TrainerOptions
 from onnx_autodiff.options.transforms import GradOptions
 
-CLASSIFY, REGRESS, EMBED, TAG, DISTILL = TASKS = ("classify", "regress", "embed", "tag", "distill")
+TASKS = ("classify", "regress", "embed", "tag", "causal-lm", "distill")
+CLASSIFY, REGRESS, EMBED, TAG, CAUSAL_LM, DISTILL = TASKS
+UNLABELLED = (EMBED, CAUSAL_LM, DISTILL)
 
 
 def _is_encoding(name: str) -> bool:

@@ -70,6 +70,7 @@ def _recorded(program: Program, analysis: Analysis) -> dict[str, Any]:
         "straight_through": objective.straight_through,
         "rate_scale": [f"{value.name}={factor}" for value, factor in analysis.rate_scales.items()],
         "teacher": next((term.teacher.name for term in objective.terms if term.teacher), None),
+        "adapter": options["adapter"] and Path(options["adapter"]).name,
         "callees": list(options["callees"] or ()),
         "rules": [Path(file).name for file in options["rules"]],
     }

@@ -21,7 +21,7 @@ StepLike = ModelLike | tuple[ModelLike, ModelLike]
 _DECIDING = (
     *("loss", "reduction", "ignore_index", "label_smoothing", "optimizer", "clip_norm", "no_decay", "accumulate"),
     *("batchnorm", "dropout", "lora_alpha", "stop_gradient", "straight_through", "rules"),
-    *("rate_scale", "class_weights", "focal_gamma", "temperature", "blank", "add_dropout"),
+    *("rate_scale", "class_weights", "focal_gamma", "temperature", "blank", "add_dropout", "lora_dropout"),
 )
 
 

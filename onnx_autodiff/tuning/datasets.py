@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.data.dataset import Dataset
 from onnx_autodiff.data.encoder import Encoder
+from onnx_autodiff.data.generation import GenerationEncoder
 from onnx_autodiff.data.text import TextEncoder
 from onnx_autodiff.errors import FileError, UsageError
 from onnx_autodiff.graph.manifest import Role, Transform, split_term
@@ -52,7 +53,10 @@ def dataset(
         arrays = encoder.arrays([item for items, _ in read for item in items])
         if not targets:
             return arrays
-        if isinstance(encoder, TextEncoder) and read[0][1]:
+        if isinstance(encoder, GenerationEncoder):
+            labels = encoder.padded([items[0].words for items, _ in read], -1)
+            labels[labels < 0] = ignored
+        elif isinstance(encoder, TextEncoder) and read[0][1]:
             tagged = [
                 [ignored if word < 0 else task.class_of(tags[word]) or 0 for word in items[0].words]
                 for items, tags in read

@@ -7,13 +7,14 @@ from typing import Unpack
 
 from onnx_autodiff.backends.providers import Provider
 from onnx_autodiff.backends.session import Runtime
+from onnx_autodiff.data.generation import GenerationEncoder
 from onnx_autodiff.data.model_folders import locate
 from onnx_autodiff.errors import UsageError, list_names
 from onnx_autodiff.options.declare import PathLike, declared, documented, filled
 from onnx_autodiff.options.tuning import EvaluateOptions, FinetuneOptions
 from onnx_autodiff.runtime.metrics import Metrics
 from onnx_autodiff.tuning.examples import Examples, Reader
-from onnx_autodiff.tuning.measuring import measure
+from onnx_autodiff.tuning.measuring import check_is_causal, measure
 from onnx_autodiff.tuning.subject import Subject
 from onnx_autodiff.tuning.tasks import Task, task_of
 
@@ -44,6 +45,8 @@ def evaluate(model: PathLike, data: PathLike, **options: Unpack[EvaluateOptions]
     runtime = Runtime(Provider.chosen(options["provider"], options["provider_option"]), threads=options["threads"])
     subject = Subject(locate(model, options["file"]))
     reader = Reader(subject, subject.inputs, data, options, columns=subject.stored.get("columns", {}))
+    if isinstance(reader.encoder, GenerationEncoder):
+        check_is_causal(subject, reader.encoder)
     examples = reader.read(reader.table)
     task = task_of(reader.task, examples, subject, is_whole=False)
     if not task.is_known:

@@ -15,6 +15,7 @@ import numpy as np
 from onnx_autodiff.data.cells import Numbers, list_in, name_in
 from onnx_autodiff.data.columns import ColumnEncoder
 from onnx_autodiff.data.encoder import Encoder, Inputs
+from onnx_autodiff.data.generation import GenerationEncoder
 from onnx_autodiff.data.images import ImageEncoder
 from onnx_autodiff.data.rows import Row, Table
 from onnx_autodiff.data.spill import Spill
@@ -22,12 +23,13 @@ from onnx_autodiff.data.tables import open_table
 from onnx_autodiff.data.text import TextEncoder
 from onnx_autodiff.errors import FileError, UsageError
 from onnx_autodiff.options.declare import PathLike, flag
-from onnx_autodiff.options.tuning import DISTILL, EMBED, TAG, DataOptions
+from onnx_autodiff.options.tuning import CAUSAL_LM, DISTILL, EMBED, TAG, UNLABELLED, DataOptions
 from onnx_autodiff.tuning.roles import LABEL, Roles
 from onnx_autodiff.tuning.subject import Subject
 
 Label = str | tuple[str, ...]
 
+_SHOWN_BY = {"anchor": EMBED, "tags": TAG, "messages": CAUSAL_LM, "completion": CAUSAL_LM}
 _OPTIONS_FOR = {"max_length": "text", "normalize": "image", "image_size": "image"}
 
 
@@ -70,7 +72,9 @@ class Reader:
         self._subject, self._options = subject, options
         self.roles = roles = Roles(options["column"], columns)
         self.table = table = self.open(data)
-        shown = EMBED if roles.find(table, "anchor") else TAG if roles.find(table, "tags") else None
+        shown = next((task for role, task in _SHOWN_BY.items() if roles.find(table, role)), None)
+        if not (shown or roles.find(table, LABEL) or is_taught) and subject.generates:
+            shown = CAUSAL_LM
         if shown and not options["task"] and roles.find(table, LABEL):
             raise UsageError(f"{table.path} has a label, and also the columns for {shown}. Choose with --task.")
         self.task = options["task"] or shown or (DISTILL if is_taught and not roles.find(table, LABEL) else None)
@@ -83,7 +87,7 @@ class Reader:
 
     def read(self, table: Table) -> Examples:
         encoder, groups, digest = self.encoder, self._columns(table), hashlib.sha256()
-        answer = [] if self.task in (EMBED, DISTILL) else self.roles.need(table, "tags" if self.task == TAG else LABEL)
+        answer = [] if self.task in UNLABELLED else self.roles.need(table, "tags" if self.task == TAG else LABEL)
         examples = Examples(table, Numbers(table, [*answer, *groups[0] * isinstance(encoder, ColumnEncoder)]))
         for row in table.rows():
             if isinstance(encoder, TextEncoder) and self.task == TAG:
@@ -110,13 +114,21 @@ class Reader:
         for name, wanted in _OPTIONS_FOR.items():
             if options.get(name) is not None and kind != wanted:
                 raise UsageError(f"{flag(name)} is for a model of {wanted}s, and this one is not. Leave it out.")
-        if (self.table.path.is_dir() and kind != "image") or (self.task == TAG and kind != "text"):
+        if (
+            (self.table.path.is_dir() and kind != "image")
+            or (self.task == TAG and kind != "text")
+            or (self.task == CAUSAL_LM and not subject.generates)
+        ):
             takes = ", ".join(
                 f"{name} {['?' if size is None else size for size in fed.shape]}" for name, fed in inputs.items()
             )
             raise UsageError(f"{self.table.path} does not fit the model, which takes {takes}. Choose another model.")
         if kind == "text":
             length = options["max_length"] or subject.stored.get("max_length")
+            if self.task == CAUSAL_LM:
+                return GenerationEncoder(
+                    subject.folder, inputs, length, takes_chats=bool(self.roles.find(self.table, "messages"))
+                )
             return TextEncoder(subject.folder, inputs, length, takes_words=self.task == TAG)
         if kind == "image":
             return ImageEncoder(subject.folder, inputs, options["normalize"], options["image_size"])
@@ -131,6 +143,10 @@ class Reader:
                     None, (roles.need(table, "anchor"), roles.need(table, "positive"), roles.find(table, "negative"))
                 )
             )
+        if self.task == CAUSAL_LM:
+            if "messages" not in roles.used and (completion := roles.find(table, "completion")):
+                return [[*roles.need(table, "prompt"), *completion]]
+            return [roles.need(table, "messages" if "messages" in roles.used else "text")]
         if self.task == TAG:
             return [roles.need(table, "tokens")]
         if kind == "table":

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Unpack
 
+from onnx_autodiff.graph.outputs import made
 from onnx_autodiff.options.declare import PathLike, check_callback, documented, filled
 from onnx_autodiff.options.tuning import FinetuneOptions
 from onnx_autodiff.runtime.fit import train
 from onnx_autodiff.runtime.metrics import Metrics
 from onnx_autodiff.runtime.progress import Epoch, Progress
 from onnx_autodiff.runtime.ranks import launched
-from onnx_autodiff.tuning import output
 from onnx_autodiff.tuning.job import Job
 
 
@@ -77,7 +77,7 @@ def tune(
             job = Job(model, data, filled(FinetuneOptions, keywords), ranks)
             if ranks.rank == 0:
                 before_training(job)
-        with output.made(job.folder) if ranks.rank == 0 else contextlib.nullcontext():
+        with made(job.folder) if ranks.rank == 0 else contextlib.nullcontext():
             if job.options["prepare_only"]:
                 return Tuned(job.task.name, ranks.from_first(job.write_step), job.notes, job.truncated)
             fitted = train(job.step, job.training, job.validation, job.fit_options(), progress, ranks)

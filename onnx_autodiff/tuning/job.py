@@ -11,6 +11,7 @@ import numpy as np
 
 from onnx_autodiff.backends.session import Runtime
 from onnx_autodiff.data.documents import as_json
+from onnx_autodiff.data.generation import GenerationEncoder
 from onnx_autodiff.data.model_folders import CONFIG, locate
 from onnx_autodiff.edits.trained import with_trained_state
 from onnx_autodiff.errors import AutodiffWarning, UsageError
@@ -19,7 +20,7 @@ from onnx_autodiff.graph.outputs import files_at
 from onnx_autodiff.graph.state import HEAD_WEIGHTS, file_beside
 from onnx_autodiff.options.declare import PathLike, declared, filled
 from onnx_autodiff.options.running import FitOptions
-from onnx_autodiff.options.tuning import REGRESS, FinetuneOptions
+from onnx_autodiff.options.tuning import CAUSAL_LM, REGRESS, FinetuneOptions
 from onnx_autodiff.pipeline.commands import derive
 from onnx_autodiff.runtime.fit import Fitted
 from onnx_autodiff.runtime.ranks import Ranks
@@ -27,7 +28,7 @@ from onnx_autodiff.tuning import output
 from onnx_autodiff.tuning.curves import curves_svg
 from onnx_autodiff.tuning.datasets import answers_of, dataset, split, targets_of
 from onnx_autodiff.tuning.examples import Examples, Reader
-from onnx_autodiff.tuning.measuring import measure
+from onnx_autodiff.tuning.measuring import check_is_causal, measure
 from onnx_autodiff.tuning.notes import notes_on
 from onnx_autodiff.tuning.recipe import Case, recipe_for
 from onnx_autodiff.tuning.roles import FEATURES
@@ -48,13 +49,15 @@ class Job:
         features = {role: names for role, names in subject.stored.get("columns", {}).items() if role == FEATURES}
         reader = Reader(subject, inputs, data, options, columns=features, is_taught=teacher is not None)
         encoder, self.folder = reader.encoder, Path(options["output"] or f"{subject.folder.stem}.tuned")
-        self._files = encoder.files()
+        self._files = encoder.files() | (output.genai_files(subject) if reader.task == CAUSAL_LM else {})
         if teacher is not None:
             encoder.check_suits(teacher.folder)
         if ranks.rank == 0:
             models = [model.folder.file for model in (subject, teacher) if model]
             self._check_folder([*models, Path(data), *files_at(options["validation"], options["state"])])
 
+        if isinstance(encoder, GenerationEncoder):
+            check_is_causal(subject, encoder)
         examples = reader.read(reader.table)
         self.task = task = _task(reader, examples, subject, teacher, options)
         held_out = None if options["validation"] is None else reader.read(reader.open(options["validation"]))

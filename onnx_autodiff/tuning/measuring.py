@@ -11,6 +11,9 @@ import numpy as np
 from onnx_autodiff.backends.loading import load_consuming
 from onnx_autodiff.backends.session import Runtime
 from onnx_autodiff.data.encoder import Encoder
+from onnx_autodiff.data.text import TextEncoder, Tokens
+from onnx_autodiff.errors import UsageError
+from onnx_autodiff.graph.load import working_copy
 from onnx_autodiff.graph.manifest import Role
 from onnx_autodiff.graph.scopes import required_inputs
 from onnx_autodiff.graph.tensors import Array
@@ -27,6 +30,8 @@ from onnx_autodiff.tuning.datasets import dataset, targets_of
 from onnx_autodiff.tuning.examples import Examples
 from onnx_autodiff.tuning.subject import Subject
 from onnx_autodiff.tuning.tasks import Task
+
+_MOST_LEAKED = 0.1  # Dynamic quantization lets a later token change the rounding of an earlier one.
 
 
 def measure(
@@ -59,3 +64,22 @@ def measure(
     chosen = whole.part(np.arange(0, len(whole), math.ceil(len(whole) / (most or len(whole)))))
     batches = Encoded(chosen, str(examples.table.path), layout, size, rows, is_held_out=True)
     return evaluator.metrics(batches.whole(Ranks()), Ranks())
+
+
+def check_is_causal(subject: Subject, encoder: TextEncoder) -> None:
+    """A masked language model has the same output as a decoder, and would learn to copy the token that follows."""
+    if len(subject.inputs) < len(required_inputs(subject.model.graph)):  # Only a decoder has caches.
+        return
+    session, vocabulary = load_consuming(working_copy(subject.model), Runtime()), subject.sizes[-1] or 0
+
+    def logits(second: int) -> Array:
+        arrays = encoder.arrays([Tokens([vocabulary // 2, second], [0, 0], [])] * (subject.fixed_batch or 1))
+        feeds = {name: arrays[name].astype(fed.dtype) for name, fed in subject.inputs.items()}
+        return session.fetch([subject.output], {}, feeds)[0][0, :2].astype(float)
+
+    earlier, own = np.linalg.norm(logits(vocabulary // 3) - logits(vocabulary * 2 // 3), axis=-1)
+    if earlier > _MOST_LEAKED * own:
+        raise UsageError(
+            f"{subject.folder.file} sees the tokens that follow each position, so it cannot learn to predict them. "
+            "Give a model that generates text, or data with labels."
+        )

@@ -21,6 +21,8 @@ def notes_on(case: Case, held_out: int, recipe: Recipe, summary: Summary) -> Ite
     yield from summary.notes
 
     yield f"{len(summary.wrt):,} weights train, with {sum(info.elements or 0 for info in summary.wrt):,} parameters."
+    if "lora" in grad and not options["lora"]:
+        yield f"They are adapters, on {len(grad['lora']):,} matrices."
     if "freeze" in grad and not options["freeze"]:
         yield f"{len(grad['freeze']):,} earlier weights stay frozen. --wrt changes that."
     if grad.get("requantize"):

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
 from onnx_autodiff.data.documents import as_json
+from onnx_autodiff.edits.module_names import GENAI_CONFIG
 from onnx_autodiff.errors import FileError, UsageError, list_names
 from onnx_autodiff.graph import manifest, state
 from onnx_autodiff.graph.outputs import writing
@@ -63,22 +64,6 @@ def _has_recipe(folder: Path) -> bool:
     return False
 
 
-@contextlib.contextmanager
-def made(folder: Path) -> Iterator[None]:
-    """A run that fails before it has written anything leaves no folder."""
-    new = [path for path in (folder, *folder.parents) if not path.exists()]
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise FileError(f"cannot make {folder}: {error.strerror}. Choose another place with -o.") from error
-    try:
-        yield
-    finally:
-        for path in new:
-            with contextlib.suppress(OSError):
-                path.rmdir()
-
-
 def write(path: Path, model: ir.Model, others: Mapping[str, bytes]) -> list[Path]:
     """The model and the files beside it, all or none."""
     if (beside := state.file_beside(path)).is_file() and not state.is_starting_file(beside):
@@ -108,3 +93,12 @@ def config_for(task: Task, subject: Subject, teacher: Subject | None, has_new_he
         scope = "Token" if task.name == TAG else "Image" if subject.kind == "image" else "Sequence"
         config["architectures"] = [f"{family}For{scope}Classification"]
     return as_json(config | {manifest.KEY: own})
+
+
+def genai_files(subject: Subject) -> dict[str, bytes]:
+    """The configuration with which onnxruntime-genai loads the folder, if the source had one."""
+    config = subject.folder.settings(GENAI_CONFIG)
+    if "decoder" not in config.get("model", {}):
+        return {}
+    config["model"]["decoder"]["filename"] = MODEL
+    return {GENAI_CONFIG: as_json(config)}

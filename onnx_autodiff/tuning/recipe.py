@@ -19,7 +19,7 @@ from onnx_autodiff.options.declare import changed
 from onnx_autodiff.options.losses import BALANCED, LOSSES
 from onnx_autodiff.options.running import CPU
 from onnx_autodiff.options.transforms import GradOptions
-from onnx_autodiff.options.tuning import DISTILL, EMBED, TAG, FinetuneOptions
+from onnx_autodiff.options.tuning import CAUSAL_LM, DISTILL, EMBED, TAG, FinetuneOptions
 from onnx_autodiff.prepare.select import WEIGHTS
 from onnx_autodiff.runtime.metrics import LOSS
 from onnx_autodiff.runtime.ranks import launched
@@ -41,6 +41,7 @@ class Pace:
 
 
 _SMALL, _LARGE = Pace(3e-3, 32, 60_000, (5, 100)), Pace(1e-4, 16, 1_400, (2, 10))
+_LANGUAGE = Pace(1e-3, 4, 400, (1, 20))
 _FEW_EXAMPLES = 2000
 _HEAD_RATE = 1e-3
 # By a task's own loss: those that give the same metrics
@@ -49,6 +50,7 @@ _MEASURED_ALIKE = {
     "bce": ("bce", "binary-focal"),
     "mse": ("mse", "l1", "huber"),
     "contrastive": ("contrastive",),
+    "causal-lm": ("causal-lm",),
 }
 
 
@@ -79,13 +81,14 @@ def recipe_for(case: Case) -> Recipe:
     is_labelled = bool(task.width) and (teacher is None or task.loss == "cross-entropy")
     probes = head is not None and is_labelled and options["probe"] and options["state"] is None
     weights = _weights(case, head)
-    pace = _pace(case, weights, is_copying=teacher is not None and head is None)
+    selection = _selection(case, weights, head_may_do=probes and case.count < _FEW_EXAMPLES)
+    is_adapted = bool("lora" in selection or options["lora"] or options["adapter"])
+    pace = _pace(case, weights, is_copying=teacher is not None and head is None, is_adapted=is_adapted)
     rate = pace.learning_rate if options["learning_rate"] is None else options["learning_rate"]
     size, steps_per_update = _batches(case, options["batch_size"] or pace.batch_size)
     epochs = options["epochs"] or int(np.clip(round(pace.examples / case.count), *pace.epochs))
 
-    grad: dict[str, Any] = {"optimizer": "adamw", "clip_norm": 1.0, "accumulate": steps_per_update}
-    grad |= _selection(case, weights, head_may_do=probes and case.count < _FEW_EXAMPLES)
+    grad: dict[str, Any] = {"optimizer": "adamw", "clip_norm": 1.0, "accumulate": steps_per_update, **selection}
     if not weights.is_small or steps_per_update > 1:
         grad["batchnorm"] = "frozen"  # A few small batches give worse statistics than the stored ones.
     if head is not None and (options["prepare_only"] or not probes) and 0 < rate < _HEAD_RATE:
@@ -122,16 +125,33 @@ def _weights(case: Case, head: Head | None) -> Weights:
 
 def _selection(case: Case, weights: Weights, *, head_may_do: bool) -> dict[str, Any]:
     options, has_device = case.options, case.options["provider"] != CPU
-    is_chosen = options["wrt"] or options["freeze"] or options["lora"]
+    is_adapted = options["lora"] or options["adapter"]
+    is_chosen = options["wrt"] or options["freeze"] or is_adapted
+    if not is_chosen and (adapted := _adapted(case, weights)):
+        return {"lora": adapted, "straight_through": any(w.is_quantized and w.is_trainable for w in weights.all)}
     trained = weights.all if is_chosen else weights.affordable(has_device=has_device, head_may_do=head_may_do)
     is_int8 = [weight.is_quantized and weight.is_trainable for weight in trained]
     is_wanted = case.subject.outline.catalogue.select_quantized
     selection = {
         "freeze": [weight.name for weight in weights.all if weight not in trained and weight.is_trainable],
         "straight_through": any(is_int8),
-        "requantize": any(is_int8) and not options["lora"] and any(map(is_wanted, options["wrt"] or [WEIGHTS])),
+        "requantize": any(is_int8) and not is_adapted and any(map(is_wanted, options["wrt"] or [WEIGHTS])),
     }
     return {name: chosen for name, chosen in selection.items() if chosen}
+
+
+def _adapted(case: Case, weights: Weights) -> list[str]:
+    """A quantized or large language model gets adapters on the matrices of its attention and its MLPs."""
+    if case.task.name != CAUSAL_LM or (weights.is_small and not any(weight.is_quantized for weight in weights.all)):
+        return []
+    outline = case.subject.outline
+    vocabulary = case.subject.sizes[-1]
+    matrices = (layer for layer in outline.layers.values() if len(layer.shape) == 2 and layer is not outline.last_layer)
+    return list(
+        dict.fromkeys(
+            layer.weight for layer in matrices if layer.shape[0] != vocabulary and layer.operand in outline.varying
+        )
+    )
 
 
 def _head(task: Task, subject: Subject, teacher: Subject | None, options: FinetuneOptions) -> Head | None:
@@ -190,10 +210,12 @@ def _kind(loss: str) -> str:
     return loss.rpartition("=")[2].partition("*")[0]
 
 
-def _pace(case: Case, weights: Weights, *, is_copying: bool) -> Pace:
+def _pace(case: Case, weights: Weights, *, is_copying: bool, is_adapted: bool) -> Pace:
+    if case.task.name == CAUSAL_LM and (is_adapted or not weights.is_small):
+        return _LANGUAGE if is_adapted else replace(_LANGUAGE, learning_rate=2e-5)
     if weights.is_small:
         return replace(_SMALL, learning_rate=3e-4) if is_copying else _SMALL
-    if case.options["lora"]:
+    if is_adapted:
         return replace(_LARGE, learning_rate=5e-4)
     if is_copying:
         return replace(_LARGE, learning_rate=2e-5)

@@ -12,6 +12,8 @@ FEATURES, LABEL = "features", "label"
 # With the other names that they often have
 _ROLES = {
     **dict.fromkeys(("text", "text_pair", "image", "anchor", "positive", "negative", "tokens", FEATURES), ()),
+    **dict.fromkeys(("prompt", "completion"), ()),
+    "messages": ("conversations",),
     LABEL: ("labels",),
     "tags": ("ner_tags",),
 }

@@ -18,6 +18,7 @@ from onnx_autodiff.graph.load import load, working_copy
 from onnx_autodiff.graph.manifest import Scores
 from onnx_autodiff.graph.scopes import name_of
 from onnx_autodiff.prepare.scores import scores_of
+from onnx_autodiff.shapes.facts import facts_of
 
 
 class Subject:
@@ -43,6 +44,13 @@ class Subject:
             fed.dtype.kind == "i" and len(fed.shape) == 2 and fed.shape[1] != 1 for fed in self.inputs.values()
         )
         return "text" if is_text else "table"
+
+    @property
+    def generates(self) -> bool:
+        """Whether it has a score for each token of its vocabulary, at each position."""
+        tables = (node.inputs[0] for node in self.outline.prepared.graph if node.op_type.startswith("Gather"))
+        rows = {shape[0] for table in tables if table is not None and (shape := facts_of(table).shape)}
+        return self.kind == "text" and len(self.sizes) == 2 and self.outline.gives_scores and self.sizes[-1] in rows
 
     @property
     def fixed_batch(self) -> int | None:

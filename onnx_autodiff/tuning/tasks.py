@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from onnx_autodiff.data.cells import readings
 from onnx_autodiff.errors import FileError, UsageError, list_names
 from onnx_autodiff.graph.manifest import Scores
-from onnx_autodiff.options.tuning import CLASSIFY, DISTILL, EMBED, REGRESS, TAG
+from onnx_autodiff.options.tuning import CAUSAL_LM, CLASSIFY, DISTILL, EMBED, REGRESS, TAG, UNLABELLED
 from onnx_autodiff.tuning.examples import Examples
 from onnx_autodiff.tuning.roles import LABEL
 from onnx_autodiff.tuning.subject import Subject
@@ -36,11 +36,11 @@ class Task:
     def loss(self) -> str:
         if self.name in (CLASSIFY, TAG):
             return "bce" if self.is_multi_label or self.width == 1 else "cross-entropy"
-        return "contrastive" if self.name == EMBED else "mse"
+        return {EMBED: "contrastive", CAUSAL_LM: "causal-lm"}.get(self.name, "mse")
 
     @property
     def metric(self) -> str:
-        by_name = {REGRESS: "mean_error", EMBED: "recall_at_1", DISTILL: "loss"}
+        by_name = {REGRESS: "mean_error", EMBED: "recall_at_1", CAUSAL_LM: "perplexity", DISTILL: "loss"}
         return by_name.get(self.name, "f1" if self.is_multi_label else "accuracy")
 
     def check(self, examples: Examples) -> None:
@@ -63,7 +63,7 @@ class Task:
 
 def task_of(name: str | None, examples: Examples, model: Subject, *, is_whole: bool, keeps_head: bool = True) -> Task:
     """`is_whole`: the examples are meant to have every class. Without that, any of the model's will do."""
-    if name in (EMBED, DISTILL):
+    if name in UNLABELLED:
         return Task(name)
     name = name or _inferred(examples, model, is_whole=is_whole)
     if name == REGRESS:

@@ -83,6 +83,18 @@ def test_it_trains_as_python_does(source, flags, options, tolerance, node, tmp_p
     assert_trained_as_in_python(folder, node(f"return ({SCENARIO})(ort, ad, '{folder.name}');"), tolerance)
 
 
+def test_a_state_with_a_best_epoch_gives_that_epochs_weights(node, tmp_path):
+    step, data = write_step(tmp_path / "step.onnx"), labelled(16)
+    contrary = data | {"target": (data["target"] + 1) % 3}
+    fitted = ad.fit(
+        step, data, validation=contrary, epochs=9, metric="loss", learning_rate=0.3, output=tmp_path / "best"
+    )
+    assert fitted.kept.number < 9
+    node("""const trainer = await Trainer.load(ort, "step.onnx", { state: "best" });
+        fs.writeFileSync("again", await trainer.save()); return 0;""")
+    assert_same_state(ad.Trainer(step, tmp_path / "again").state, fitted.state)
+
+
 def test_states_go_both_ways(node, tmp_path):
     write_problem(tmp_path, with_modes(), "--optimizer=adagrad", "--initial-accumulator-value=0.5")
     step, data = tmp_path / "step.onnx", write_data(tmp_path / "data.npz", labelled(40))

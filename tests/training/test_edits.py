@@ -183,3 +183,17 @@ def test_an_int8_model_learns_and_stays_int8(how, tmp_path):
     assert not any(np.array_equal(stored(tuned)[name], before[name]) for name in ("k1_quantized", "w_quantized"))
     got, wanted = (run(model, data)["chances"] for model in (tuned, teacher))
     assert np.sum(wanted * np.log(wanted / np.maximum(got, 1e-3))) / 32 < fitted.before["loss"] / 3
+
+
+def test_adapters_with_their_own_ranks_and_dropout():
+    steps = Steps(
+        mlp(), lora="@weights", lora_rank=3, lora_ranks={"w2": 1}, lora_dropout=0.5, loss="mse", optimizer="sgd"
+    )
+    assert [steps.state[f"{name}.lora_A"].shape for name in ("w1", "w2")] == [(3, 2), (1, 12)]
+    batch = POINTS | {"target": random(2, 3)}
+    assert len({float(steps(0, **batch)["loss"]) for _ in range(3)}) == 1  # Only the adapters drop, and they are zero.
+    steps(0.1, **batch)
+    assert len({float(steps(0, **batch)["loss"]) for _ in range(3)}) == 3
+    wanted = np.mean((run(ad.export(mlp(), steps.state), POINTS)["y"] - batch["target"]) ** 2)
+    assert ad.Trainer(steps.model, steps.state).evaluate(batch) == pytest.approx(wanted, 1e-5)
+    ad.verify(mlp(), steps.model).raise_for_failure()

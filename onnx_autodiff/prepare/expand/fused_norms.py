@@ -16,7 +16,7 @@ _EPSILON = 1e-12
 @expansion("SimplifiedLayerNormalization")  # onnxruntime keeps this one in the standard domain.
 def simplified_layer_normalization(n: Call) -> list[Tensor]:
     understand(n, "axis", "epsilon", "stash_type", needs=(0, 1), outputs=range(2))
-    y, inverse = _root_mean_square_norm(*n.inputs, axis=n.int("axis", -1), epsilon=n.float("epsilon", 1e-5))
+    y, inverse = root_mean_square_norm(*n.inputs, axis=n.int("axis", -1), epsilon=n.float("epsilon", 1e-5))
     return [y, inverse.cast(ir.DataType(n.int("stash_type", 1)))]
 
 
@@ -32,7 +32,7 @@ def skip_layer_normalization(n: Call) -> list[Tensor]:
 def skip_simplified_layer_normalization(n: Call) -> list[Tensor | None]:
     understand(n, "epsilon", needs=range(3), takes=[3], outputs=(0, 2, 3))
     total = plus(n.inputs[0] + n.inputs[1], n.optional(3))
-    y, inverse = _root_mean_square_norm(total, n.inputs[2], axis=-1, epsilon=_epsilon(n))
+    y, inverse = root_mean_square_norm(total, n.inputs[2], axis=-1, epsilon=_epsilon(n))
     return [y, None, inverse.cast(ir.DataType.FLOAT), total]
 
 
@@ -55,7 +55,7 @@ def _epsilon(n: Call) -> float:
     return n.float("epsilon", _EPSILON)
 
 
-def _root_mean_square_norm(x: Tensor, scale: Tensor, *, axis: int, epsilon: float) -> tuple[Tensor, Tensor]:
+def root_mean_square_norm(x: Tensor, scale: Tensor, *, axis: int, epsilon: float) -> tuple[Tensor, Tensor]:
     """The result, and the inverse of the root mean square. Squares overflow in half precision."""
     wide = widened(x)
     axes = axes_from(axis, x)

@@ -8,7 +8,8 @@ from onnx_autodiff.emit.arrays import arange, count, dim, full, reshape, shape_o
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Tensor, op
 from onnx_autodiff.errors import Unsupported
-from onnx_autodiff.prepare.expand.contrib import MICROSOFT, require_off, understand
+from onnx_autodiff.prepare.expand.contrib import MICROSOFT, understand
+from onnx_autodiff.prepare.expand.fused_norms import root_mean_square_norm
 from onnx_autodiff.prepare.expand.heads import merge_heads, rotate, scaled_scores, split_heads
 from onnx_autodiff.prepare.expand.registry import expansion
 
@@ -16,19 +17,19 @@ _INT64 = ir.DataType.INT64
 _ATTRIBUTES = (
     *("num_heads", "kv_num_heads", "scale", "softcap", "smooth_softmax", "causal", "local_window_size"),
     *("do_rotary", "rotary_interleaved", "qk_output", "sliding_window_cache"),
-    # These matter only with inputs that are refused.
-    *("k_quant_type", "v_quant_type", "kv_cache_bit_width", "qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"),
+    *("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"),
+    *("k_quant_type", "v_quant_type", "kv_cache_bit_width"),  # These matter only with inputs that are refused.
 )
 
 
 @expansion(f"{MICROSOFT}.GroupQueryAttention")
 def group_query_attention(n: Call) -> list[Tensor]:
-    understand(n, *_ATTRIBUTES, needs=[0], takes=range(12), outputs=range(3))
-    require_off(n, "sliding_window_cache")
+    understand(n, *_ATTRIBUTES, needs=[0], takes=[*range(12), 14, 15], outputs=range(3))
     last, total, past_key = n.optional(5), n.optional(6), n.optional(3)
     if last is None or total is None:
         raise Unsupported("it lacks the lengths of its sequences")
     query, key, value = _projections(n)
+    query, key = _normalized(n, query, "q", 14), _normalized(n, key, "k", 15)
     batch, steps = dim(query, 0), dim(query, 2)
     lengths, total = reshape(last, batch, 1).cast(_INT64) + 1, reshape(total, 1).cast(_INT64)
     is_prompt = op.Equal(total, steps)
@@ -36,8 +37,17 @@ def group_query_attention(n: Call) -> list[Tensor]:
     positions = earlier + arange(steps)
     if n.int("do_rotary", 0):
         query, key = (_rotated(n, x, positions, is_prompt) for x in (query, key))
-    slots = arange(total if past_key is None else op.Max(total, dim(past_key, 2)))
-    key, value = _appended(past_key, key, earlier, slots), _appended(n.optional(4), value, earlier, slots)
+    caches = [(past_key, key), (n.optional(4), value)]
+    if n.int("sliding_window_cache", 0):
+        if past_key is None or n.int("local_window_size", -1) < 1:
+            raise Unsupported("it sets sliding_window_cache, but lacks a cache or a window")
+        slots, capacity = arange(total), dim(past_key, 2)
+        gone, going = (_evicted(n, tokens, capacity) for tokens in (earlier, lengths))
+        key, value = (_appended(past, new, earlier - gone, op.Max(slots - gone, 0)) for past, new in caches)
+        present = [_appended(past, new, earlier - gone, arange(capacity) + going - gone) for past, new in caches]
+    else:
+        slots = arange(total if past_key is None else op.Max(total, dim(past_key, 2)))
+        present = key, value = [_appended(past, new, earlier, slots) for past, new in caches]
 
     # The query heads that share a key head are stacked along the positions, so that no key is repeated.
     groups, heads = n.int("kv_num_heads"), n.int("num_heads")
@@ -45,7 +55,7 @@ def group_query_attention(n: Call) -> list[Tensor]:
     scores = reshape(scaled_scores(n, stacked, key), batch, heads, steps, count(slots))
     weights = _weights(n, scores, slots, positions, lengths)
     mixed = reshape(weights, shape_of(stacked, 0, 3), count(slots)) @ value
-    return [merge_heads(reshape(mixed, shape_of(query))), key, value]
+    return [merge_heads(reshape(mixed, shape_of(query))), *present]
 
 
 def _projections(n: Call) -> list[Tensor]:
@@ -53,6 +63,19 @@ def _projections(n: Call) -> list[Tensor]:
     if n.optional(1) is None:
         return op.Split.outputs(3, split_heads(n.inputs[0], sum(counts)), counts, axis=1)
     return [split_heads(x, heads) for x, heads in zip(n.inputs, counts)]
+
+
+def _normalized(n: Call, x: Tensor, letter: str, index: int) -> Tensor:
+    if (gain := n.optional(index)) is None:
+        return x
+    epsilon = n.float(f"{letter}_norm_epsilon", n.float("qk_norm_epsilon", 1e-6))
+    return root_mean_square_norm(x, gain, axis=-1, epsilon=epsilon)[0]
+
+
+def _evicted(n: Call, tokens: Tensor, capacity: Tensor) -> Tensor:
+    """How many of its first tokens a sliding cache has dropped. Whenever it is full, it drops all but a window."""
+    stride = capacity - n.int("local_window_size") + 1
+    return (op.Max(tokens - capacity, 0) + stride - 1) // stride * stride
 
 
 def _rotated(n: Call, x: Tensor, positions: Tensor, is_prompt: Tensor) -> Tensor:

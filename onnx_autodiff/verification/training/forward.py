@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from onnx_autodiff.edits.caches import sliding_nodes
 from onnx_autodiff.edits.choose import as_edited
 from onnx_autodiff.graph.attributes import Attributes
 from onnx_autodiff.graph.edit import copy_model
@@ -90,6 +91,7 @@ def forward_model(source: ir.Model, derived: ir.Model, transform: Transform) -> 
     keeps_outputs = not has_modes or not (options["optimizer"] or options["dropout"] or options["batchnorm"])
     keeps_outputs &= not (options["lora"] and transform.ports(Role.WEIGHT))  # Those adapters are moved off zero.
     keeps_outputs &= not (options["head"] or options["requantize"])
+    keeps_outputs &= not sliding_nodes(source)  # The untouched source takes no empty cache.
     return Forward(
         model,
         predictor,

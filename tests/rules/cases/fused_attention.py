@@ -44,6 +44,8 @@ def grouped(inputs="", attributes="", *, steps=3, cache=0, lengths=(3, 3), packe
     )
 
 
+# Each case ends with a full cache, since the kernel leaves anything in the rows that it does not use.
+SLIDING = ", local_window_size = 3, sliding_window_cache = 1"
 WIDE_TABLES = {"cos": inside_unit(8, 8), "sin": inside_unit(8, 8)}
 
 CASES = [
@@ -80,6 +82,10 @@ CASES = [
     grouped("", ", local_window_size = 2", steps=4, lengths=(4, 2)),
     grouped("", ", smooth_softmax = 1", steps=1, cache=3, lengths=(4, 2)),
     grouped("", ", local_window_size = 3", steps=2, cache=7, lengths=(5,), batch=1),
+    grouped("", SLIDING, steps=3, cache=3, lengths=(3, 3)),
+    grouped("", SLIDING, steps=8, cache=4, lengths=(8, 8)),
+    grouped("", SLIDING, steps=1, cache=3, lengths=(9, 4)),
+    grouped("", SLIDING, steps=2, cache=4, lengths=(10,), batch=1),
     grouped(", cos, sin", ", do_rotary = 1", lengths=(3, 2), cache=4, **WIDE_TABLES),
     grouped(", cos, sin", ", do_rotary = 1, rotary_interleaved = 1", steps=1, cache=4, lengths=(2, 5), **WIDE_TABLES),
     grouped(", cos, sin, at", ", do_rotary = 1", at=[[2, 7, 1], [0, 1, 2]], **WIDE_TABLES),
