@@ -5,16 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 import numpy as np
-import onnx_ir as ir
 
 from onnx_autodiff.backends.loading import load_consuming
-from onnx_autodiff.backends.session import Runtime, view
-from onnx_autodiff.graph.manifest import Examples
+from onnx_autodiff.backends.session import view
 from onnx_autodiff.graph.tensors import Array
 from onnx_autodiff.runtime.layout import Batch
-from onnx_autodiff.runtime.prefix import Prefix
 from onnx_autodiff.runtime.ranks import Ranks
-from onnx_autodiff.runtime.stepper import Stepper
+from onnx_autodiff.runtime.stepper import Parts, Stepper
 
 _ALIGNMENT = 16  # In elements
 _SEED_STRIDE = 0x3C6EF35F  # Large, so that the ranks of one seed do not draw the masks of the next seed.
@@ -45,16 +42,9 @@ class Bucket:
 class SplitStepper(Stepper):
     """The gradient half writes straight into the buckets, which the update half then reads."""
 
-    def __init__(
-        self,
-        models: list[ir.Model],
-        state: Mapping[str, Array],
-        runtime: Runtime,
-        examples: Examples,
-        prefix: Prefix | None,
-        ranks: Ranks,
-    ) -> None:
-        super().__init__(models, state, runtime, examples, prefix)
+    def __init__(self, parts: Parts, ranks: Ranks) -> None:
+        super().__init__(parts)
+        state = parts.state
         if ranks.size > 1:
             self.objective.check_is_divisible()
         signature, self._ranks = self.signature, ranks
@@ -64,7 +54,9 @@ class SplitStepper(Stepper):
         cut = {name: view(array) for name, array in (self._gradients.tensors | self._statistics.tensors).items()}
         self._differentiate_part = self.state.runner(self._forward, {}, cut, {})
         applied = {signature.applied: view(self._applied)}
-        self._update = self.state.runner(load_consuming(models[1], runtime), cut, applied, signature.following)
+        self._update = self.state.runner(
+            load_consuming(parts.models[1], parts.runtime), cut, applied, signature.following
+        )
         self._own_seed = {}
         if signature.seed is not None:
             seed = int(state[signature.seed]) + ranks.rank * _SEED_STRIDE

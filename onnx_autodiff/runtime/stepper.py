@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -31,17 +32,19 @@ class Outcome:
     weight: float
 
 
-class Stepper(abc.ABC):
-    """`models` are a whole step or its halves, which the stepper consumes. It takes the `prefix` out of them."""
+class Parts(NamedTuple):
+    """`models` are a whole step or its halves, which a stepper consumes. It takes the `prefix` out of them."""
 
-    def __init__(
-        self,
-        models: list[ir.Model],
-        state: Mapping[str, Array],
-        runtime: Runtime,
-        examples: Examples,
-        prefix: Prefix | None,
-    ) -> None:
+    models: list[ir.Model]
+    state: Mapping[str, Array]
+    runtime: Runtime
+    examples: Examples
+    prefix: Prefix | None
+
+
+class Stepper(abc.ABC):
+    def __init__(self, parts: Parts) -> None:
+        models, state, runtime, examples, prefix = parts
         self.signature = signature = Signature.of(models)
         self.runtime, graph = runtime, models[0].graph
         inputs = [value for value in graph.inputs if value.name in signature.data]
@@ -105,15 +108,8 @@ class Stepper(abc.ABC):
 
 
 class WholeStepper(Stepper):
-    def __init__(
-        self,
-        models: list[ir.Model],
-        state: Mapping[str, Array],
-        runtime: Runtime,
-        examples: Examples,
-        prefix: Prefix | None,
-    ) -> None:
-        super().__init__(models, state, runtime, examples, prefix)
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
         results = {self.signature.loss: view(self._loss), self.signature.applied: view(self._applied)}
         self._step = self.state.runner(self._forward, {}, results, self.signature.following)
 

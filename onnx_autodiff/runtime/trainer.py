@@ -24,7 +24,7 @@ from onnx_autodiff.runtime.parallel import SplitStepper
 from onnx_autodiff.runtime.prefix import Prefix
 from onnx_autodiff.runtime.ranks import Ranks
 from onnx_autodiff.runtime.step_model import Signature, StepLike, read_step
-from onnx_autodiff.runtime.stepper import Stepper, WholeStepper
+from onnx_autodiff.runtime.stepper import Parts, Stepper, WholeStepper
 from onnx_autodiff.training.split import split_step
 
 
@@ -95,8 +95,7 @@ def stepper_for(
     """It consumes `models`."""
     examples, signature = examples_for(models[0], batch_axis), Signature.of(models)
     prefix = Prefix.of(models[0], signature.data, signature.loss, runtime) if may_repeat_batches else None
-    if len(models) == 1 and ranks.size == 1:
-        return WholeStepper(models, state, runtime, examples, prefix)
-    if len(models) == 1:
+    if len(models) == 1 and ranks.size > 1:
         models[:] = split_step(models.pop())
-    return SplitStepper(models, state, runtime, examples, prefix, ranks)
+    parts = Parts(models, state, runtime, examples, prefix)
+    return WholeStepper(parts) if len(models) == 1 else SplitStepper(parts, ranks)

@@ -28,6 +28,7 @@ NESTED_DROPOUT = parse(
 )
 TYPED = """import * as ort from "onnxruntime-node";
 import { AutodiffError, readTensors, Trainer } from "onnx-autodiff";
+from tests.runtime.problems import write_step
 
 const trainer = await Trainer.load(ort, "step.onnx", { session: { executionProviders: ["cpu"] } });
 const loss: number = (await trainer.step(await readTensors("data.safetensors"), 0.1)).loss;
