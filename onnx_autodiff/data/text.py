@@ -42,6 +42,9 @@ class TextEncoder(Encoder[Tokens]):
     ) -> None:
         with importing("text", "tokenizing text"):
             import tokenizers
+
+            if not tokenizers.__version__.startswith("0."):
+                raise ImportError(name="a release of tokenizers before 1")
         if not (path := model.folder / TOKENIZER).is_file():
             raise FileError(f"there is no {TOKENIZER} beside {model.file}. Put the model's own there.")
         try:

@@ -10,7 +10,7 @@ import safetensors.numpy
 
 import onnx_autodiff as ad
 from tests.runtime.javascript import PACKAGE, SCENARIO, assert_trained_as_in_python, call, in_node, npm, write_problem
-from tests.runtime.problems import assert_same_state, classifier, labelled, wide, with_modes, write_data
+from tests.runtime.problems import assert_same_state, classifier, labelled, wide, with_modes, write_data, write_step
 from tests.support.command import assert_refuses, succeeds
 from tests.support.models import ROOT, parse, random, write
 
@@ -28,7 +28,6 @@ NESTED_DROPOUT = parse(
 )
 TYPED = """import * as ort from "onnxruntime-node";
 import { AutodiffError, readTensors, Trainer } from "onnx-autodiff";
-from tests.runtime.problems import write_step
 
 const trainer = await Trainer.load(ort, "step.onnx", { session: { executionProviders: ["cpu"] } });
 const loss: number = (await trainer.step(await readTensors("data.safetensors"), 0.1)).loss;

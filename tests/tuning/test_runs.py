@@ -109,3 +109,8 @@ def test_two_ranks_train_as_one_process(flags, bert, tickets):
     assert shared.code == 0, shared.err
     assert shared.json["after"] == pytest.approx(alone["after"], 1e-3)
     assert shared.err.count("The task is") == 1
+
+
+def test_tokenizers_with_another_interface_is_named(bert, tickets, tmp_path, monkeypatch):
+    monkeypatch.setattr("tokenizers.__version__", "1.0.1")
+    assert_refuses(tmp_path, "tokenizers before 1", "finetune", bert, "--data", tickets)
