@@ -121,7 +121,9 @@ def test_the_command_loads_the_plugin_and_resumes(modal_step, data, tmp_path):
     expected = succeeds(*arguments, "--epochs=3", "-o", cpu).json["epochs"]
     for output in (whole, halted):
         epochs = succeeds(*arguments, *device, "--epochs=3", "-o", output).json["epochs"]
-        assert epochs == [pytest.approx(epoch, rel=1e-4) for epoch in expected]
+        for got, wanted in zip(epochs, expected, strict=True):
+            assert got["metrics"] == pytest.approx(wanted["metrics"], rel=1e-4)
+            assert got | {"metrics": None} == pytest.approx(wanted | {"metrics": None}, rel=1e-4)
     assert_same_state(load_file(halted), load_file(whole))
     assert_trained_alike(load_file(whole), load_file(cpu), ad.Trainer(modal_step).state)
 
