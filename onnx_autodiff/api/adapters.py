@@ -6,6 +6,7 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
+from onnx_autodiff.data.model_folders import locate
 from onnx_autodiff.edits import peft
 from onnx_autodiff.edits.adapters import bases_of
 from onnx_autodiff.edits.module_names import pieces_of
@@ -33,13 +34,17 @@ def write_adapters(model: ModelLike, state: StateLike, kind: str, folder: Path) 
     with_trained_state(model, state, {})  # It refuses the state of another model.
     arrays = read_file(Path(state)).arrays if isinstance(state, str | os.PathLike) else state
     source, factors = working_copy(model), peft.factors_in(arrays, f"--format {kind}")
-    names = (peft.WEIGHTS, peft.CONFIG) if kind == "peft" else (_ADAPTER, _MODEL, f"{_MODEL}.data")
+    if kind == "peft":
+        files = peft.to_peft(factors, pieces_of(source), float(arrays[ALPHA]))
+        names = [peft.WEIGHTS, peft.CONFIG]
+    else:
+        files = locate(model, None).genai_files(_MODEL) if isinstance(model, str | os.PathLike) else {}
+        names = [_ADAPTER, _MODEL, f"{_MODEL}.data", *files]
     _check_is_free(folder, names)
     with made(folder), writing(folder / names[0], [*source_files(source), *files_at(state)]) as draft:
-        if kind == "peft":
-            for name, content in peft.to_peft(factors, pieces_of(source), float(arrays[ALPHA])).items():
-                draft.with_name(name).write_bytes(content)
-        else:
+        for name, content in files.items():
+            draft.with_name(name).write_bytes(content)
+        if kind != "peft":
             from onnx_autodiff.backends.adapter_files import write_adapter
 
             write_adapter(

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onnx_autodiff.data.documents import as_json
 from onnx_autodiff.data.extras import importing
 from onnx_autodiff.edits.module_names import GENAI_CONFIG
 from onnx_autodiff.errors import FileError, UsageError
@@ -45,6 +46,17 @@ class ModelFolder:
             raise FileError(f"{path} holds no JSON object. Correct it, or download it again.")
         return settings
 
+    def tokenizer_files(self) -> dict[str, bytes]:
+        return {name: path.read_bytes() for name in TOKENIZER_FILES if (path := self.folder / name).is_file()}
+
+    def genai_files(self, filename: str) -> dict[str, bytes]:
+        """What onnxruntime-genai needs beside a model called `filename`. Nothing, unless it loads this folder too."""
+        config = self.settings(GENAI_CONFIG)
+        if "decoder" not in config.get("model", {}):
+            return {}
+        config["model"]["decoder"]["filename"] = filename
+        return self.tokenizer_files() | {GENAI_CONFIG: as_json(config)}
+
 
 def locate(model: PathLike, file: str | None) -> ModelFolder:
     if not isinstance(model, str | os.PathLike):
@@ -64,7 +76,7 @@ def locate(model: PathLike, file: str | None) -> ModelFolder:
     if file is not None:
         raise UsageError(f"--file picks among the files of a folder, and {path} is one file. Leave it out.")
     folder = path.absolute().parent
-    is_below = folder.name == _SUBFOLDER and not (folder / CONFIG).exists()
+    is_below = folder.name == _SUBFOLDER and not any((folder / name).exists() for name in (CONFIG, GENAI_CONFIG))
     return ModelFolder(path, folder.parent if is_below else path.parent, path.with_suffix(""))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnx_autodiff.data.encoder import Encoder, Inputs
 from onnx_autodiff.data.extras import importing
-from onnx_autodiff.data.model_folders import CONFIG, TOKENIZER, TOKENIZER_FILES, ModelFolder
+from onnx_autodiff.data.model_folders import CONFIG, TOKENIZER, ModelFolder
 from onnx_autodiff.data.rows import Row, Table
 from onnx_autodiff.edits.module_names import GENAI_CONFIG
 from onnx_autodiff.errors import FileError, UsageError
@@ -125,7 +125,7 @@ class TextEncoder(Encoder[Tokens]):
         return [f"{texts} truncated to {self.max_length:,} tokens. --max-length sets that."] * bool(self.truncated)
 
     def files(self) -> dict[str, bytes]:
-        return {name: path.read_bytes() for name in TOKENIZER_FILES if (path := self._model.folder / name).is_file()}
+        return self._model.tokenizer_files()
 
 
 def _role_of(name: str, inputs: Inputs) -> str:

@@ -49,7 +49,7 @@ class Job:
         features = {role: names for role, names in subject.stored.get("columns", {}).items() if role == FEATURES}
         reader = Reader(subject, inputs, data, options, columns=features, is_taught=teacher is not None)
         encoder, self.folder = reader.encoder, Path(options["output"] or f"{subject.folder.stem}.tuned")
-        self._files = encoder.files() | (output.genai_files(subject) if reader.task == CAUSAL_LM else {})
+        self._files = encoder.files() | (subject.folder.genai_files(output.MODEL) if reader.task == CAUSAL_LM else {})
         if teacher is not None:
             encoder.check_suits(teacher.folder)
         if ranks.rank == 0:

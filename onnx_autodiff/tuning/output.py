@@ -12,7 +12,6 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_autodiff.data.documents import as_json
-from onnx_autodiff.edits.module_names import GENAI_CONFIG
 from onnx_autodiff.errors import FileError, UsageError, list_names
 from onnx_autodiff.graph import manifest, state
 from onnx_autodiff.graph.outputs import writing
@@ -93,12 +92,3 @@ def config_for(task: Task, subject: Subject, teacher: Subject | None, has_new_he
         scope = "Token" if task.name == TAG else "Image" if subject.kind == "image" else "Sequence"
         config["architectures"] = [f"{family}For{scope}Classification"]
     return as_json(config | {manifest.KEY: own})
-
-
-def genai_files(subject: Subject) -> dict[str, bytes]:
-    """The configuration with which onnxruntime-genai loads the folder, if the source had one."""
-    config = subject.folder.settings(GENAI_CONFIG)
-    if "decoder" not in config.get("model", {}):
-        return {}
-    config["model"]["decoder"]["filename"] = MODEL
-    return {GENAI_CONFIG: as_json(config)}

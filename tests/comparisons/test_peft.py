@@ -121,3 +121,18 @@ def test_training_goes_on_from_pefts_adapter(tmp_path):
     losses = [trainer.step(batch, 0.05) for _ in range(3)]
     assert losses[0] == pytest.approx(theirs(torch.tensor(IDS), labels=torch.tensor(IDS)).loss.item(), 1e-5)
     assert losses[-1] < losses[0]
+
+
+def test_genai_switches_an_adapter_on(tmp_path):
+    genai, pair = pytest.importorskip("onnxruntime_genai"), Pair("llama", "int4", tmp_path)
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    (theirs := peft.get_peft_model(pair.torch, config)).save_pretrained(tmp_path / "theirs")
+    adapter, *_ = ad.export(pair.file, tmp_path / "theirs", format="onnx-adapter", output=tmp_path / "switchable")
+
+    model = genai.Model(str(tmp_path / "switchable"))
+    adapters, generator = genai.Adapters(model), genai.Generator(model, genai.GeneratorParams(model))
+    adapters.load(str(adapter), "tuned")
+    generator.set_active_adapter(adapters, "tuned")
+    generator.append_tokens(IDS[0])
+    got, wanted = generator.get_logits()[0, -1], logits_of(theirs)[0, -1]
+    assert np.linalg.norm(got - wanted) < 1e-3 * np.linalg.norm(wanted - pair.base[0, -1])
