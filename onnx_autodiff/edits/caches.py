@@ -19,6 +19,7 @@ from onnx_autodiff.shapes.facts import facts_of
 _CACHE = re.compile(r"past(_key_values?|_keys?|_values?)?[._](?!.*(encoder|cross))")
 _SWITCH = "use_cache_branch"
 _STACKED_RANK = 5
+_RECURRENT = ("CausalConvWithState", "LinearAttention")
 NEXT_CACHE = re.compile(r"present([._]|$)")
 
 
@@ -61,11 +62,15 @@ def _fix_head_sizes(source: ir.Model, caches: list[ir.Value]) -> None:
 
 
 def _batch_axis(cache: ir.Value, batch: ir.Value) -> int | None:
-    """The first, or the second where keys and values are stacked. None unless just one later size is free."""
+    """The first, or the second where keys and values are stacked. None unless zeros can stand for no past.
+
+    They can if just one later size is free, which is then 0, or if the cache is the state of a recurrence.
+    """
     assert batch.shape is not None
     sizes = list(cache.shape or ())
     axis = int(sizes[:2] == [2, batch.shape[0]] and not isinstance(sizes[1], int) and len(sizes) == _STACKED_RANK)
-    return axis if sum(not isinstance(size, int) for size in sizes[axis + 1 :]) == 1 else None
+    is_state = any(use.node.op_type in _RECURRENT for use in cache.uses())
+    return axis if sum(not isinstance(size, int) for size in sizes[axis + 1 :]) == (0 if is_state else 1) else None
 
 
 def _default_to_zeros(graph: ir.Graph, value: ir.Value, batch_axis: int) -> None:

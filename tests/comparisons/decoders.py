@@ -28,6 +28,15 @@ FAMILIES = {
     # The builder does not read Phi's epsilon.
     "phi": {"num_attention_heads": 2, "head_dim": 32, "layer_norm_eps": 1e-6},
     "phi3": {"original_max_position_embeddings": 64},
+    "lfm2_moe": {
+        "layer_types": ["conv", "full_attention"],
+        "num_dense_layers": 0,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 64,
+    },
+    "gpt_oss": WINDOW
+    | {"layer_types": ["sliding_attention", "full_attention"], "num_local_experts": 4, "num_experts_per_tok": 2},
 }
 
 
@@ -39,7 +48,8 @@ def random_decoder(family, folder):
         if weight.ndim == 1:  # Fresh norms and biases are all alike, which would hide a mix-up.
             weight.data += torch.randn_like(weight) / 10
         else:  # Four bits hold these exactly, so that an int4 build has the same reference.
-            weight.data = torch.randint_like(weight, -7, 8).index_fill(1, torch.arange(0, weight.shape[1], 32), -8) / 64
+            weight.data = torch.randint_like(weight, -7, 8) / 64
+            weight.data[..., ::32] = -8 / 64
     model.save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder)
     return model

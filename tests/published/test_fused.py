@@ -17,6 +17,8 @@ from tests.support.models import parse
         ("MultiHeadAttention<num_heads = 2>(x)", "packed into another input"),
         ("Attention<num_heads = 2, do_rotary = 1>(x, x)", "it sets do_rotary"),
         ('FusedConv<activation = "Novel">(x, x)', "its activation Novel"),
+        ("MoE<use_sparse_mixer = 1>(x, x, x, x, x)", "it sets use_sparse_mixer"),
+        ('QMoE(x, x, levels, scales, "", levels, scales)', "follows on a GPU and not on the CPU"),
         ("MatMulNBits<K = 4, N = 4, block_size = 0>(x, levels, scales)", "block_size is 0"),
     ],
 )

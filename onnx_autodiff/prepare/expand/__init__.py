@@ -3,6 +3,8 @@
 from onnx_autodiff.prepare.expand import (  # noqa: F401
     attention,
     classical,
+    diffusion,
+    experts,
     fused,
     fused_attention,
     fused_norms,

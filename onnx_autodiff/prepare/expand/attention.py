@@ -26,6 +26,7 @@ from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.control import loop
 from onnx_autodiff.emit.tensor import Tensor, constant, op
 from onnx_autodiff.errors import Unsupported
+from onnx_autodiff.prepare.expand.contrib import MICROSOFT, require_off, understand
 from onnx_autodiff.prepare.expand.heads import as_heads, laid_out_like, rotate, scaled_scores
 from onnx_autodiff.prepare.expand.registry import expansion
 from onnx_autodiff.primitives.stop import detached
@@ -103,17 +104,28 @@ def rotary_embedding(n: Call) -> Tensor:
     return laid_out_like(rotate(heads, ids, next(tables), next(tables), bool(n.int("interleaved"))), x)
 
 
-@expansion("LinearAttention")
+@expansion("LinearAttention", f"{MICROSOFT}.LinearAttention")
 def linear_attention(n: Call) -> list[Tensor]:
-    query, past, decay, beta = n.inputs[0], n.optional(3), n.optional(4), n.optional(5)
+    settings = ("q_num_heads", "kv_num_heads", "scale", "update_rule", "chunk_size", "state_window")
+    understand(n, *settings, needs=range(3), takes=(3, 4, 5), outputs=(0, 1))
+    require_off(n, "state_window")
+    query, past, rule = n.inputs[0], n.optional(3), n.string("update_rule", "gated_delta")
+    decay, beta = (n.optional(index) if word in rule else None for index, word in ((4, "gated"), (5, "delta")))
     batch, steps, groups, heads = dim(query, 0), dim(query, 1), n.int("kv_num_heads"), n.int("q_num_heads")
+    if heads % groups:
+        raise Unsupported("its q_num_heads is no multiple of its kv_num_heads")
     key_size, value_size = dim(query, 2) // heads, dim(n.inputs[2], 2) // groups
 
     def by_step(x: Tensor, *sizes: Tensor | int) -> Tensor:
         return transpose(reshape(widened(x), batch, steps, *sizes), [1, 0, 2, 3, 4])
 
     queries = by_step(query, groups, heads // groups, key_size)
-    keys, values = by_step(n.inputs[1], groups, key_size, 1), by_step(n.inputs[2], groups, 1, value_size)
+    keys, values = (
+        by_step(n.inputs[1], dim(n.inputs[1], 2) // key_size, key_size, 1),
+        by_step(n.inputs[2], groups, 1, value_size),
+    )
+    if n.node.domain:  # onnxruntime's lets several heads share one of the keys.
+        keys = op.Gather(keys, arange(vector(groups)) * dim(keys, 2) // groups, axis=2)
     gates = None if decay is None else op.Exp(by_step(decay, groups, dim(decay, 2) // groups, 1))
     rates = None if beta is None else by_step(beta, dim(beta, 2), 1, 1)
     sizes = vector(batch, groups, key_size, value_size)
@@ -130,12 +142,19 @@ def linear_attention(n: Call) -> list[Tensor]:
     initial = full(sizes, 0, queries.dtype) if past is None else reshape(past.cast(queries.dtype), sizes)
     (state,), (read,) = loop(steps, [initial], step)
     y = reshape(transpose(reshape(read, steps, batch, heads * value_size), [1, 0, 2]), batch, steps, heads * value_size)
-    y = y * (n.float("scale") or 1 / op.Sqrt(key_size.cast(y.dtype)))
+    y = y * (n.float("scale", 0.0) or 1 / op.Sqrt(key_size.cast(y.dtype)))
     return [y.cast(query.dtype), state.cast(query.dtype if past is None else past.dtype)]
 
 
-@expansion("CausalConvWithState")
+@expansion("CausalConvWithState", f"{MICROSOFT}.CausalConvWithState")
 def causal_conv_with_state(n: Call) -> list[Tensor]:
+    understand(
+        n, "activation", "ndim", "dilation", "channels_last", "state_window", needs=(0, 1), takes=(2, 3), outputs=(0, 1)
+    )
+    require_off(n, "channels_last", "state_window")
+    for name in ("ndim", "dilation"):
+        if n.int(name, 1) != 1:
+            raise Unsupported(f"its {name} is {n.int(name)}, and only 1 is supported")
     (x, weight), bias, past = n.inputs[:2], n.optional(2), n.optional(3)
     width, length = dim(weight, 2), dim(x, 2)
     history = op.Pad(x, vector(width - 1, 0), None, [2]) if past is None else op.Concat(past, x, axis=2)
@@ -143,7 +162,7 @@ def causal_conv_with_state(n: Call) -> list[Tensor]:
     y = op.Squeeze(weight @ windows, [2])
     if bias is not None:
         y = y + op.Unsqueeze(bias, [1])
-    y = y if n.string("activation") == "none" else y * op.Sigmoid(y)
+    y = y if n.string("activation", "none") == "none" else y * op.Sigmoid(y)
     return [y, op.Slice(history, length, length + width - 1, [2])]
 
 

@@ -14,14 +14,21 @@ _SIZES = ("K", "N", "bits", "block_size", "num_heads", "kv_num_heads")
 
 
 def understand(
-    n: Call, *attributes: str, needs: Collection[int], takes: Collection[int] = (), outputs: Collection[int] = (0,)
+    n: Call,
+    *attributes: str,
+    needs: Collection[int],
+    takes: Collection[int] = (),
+    outputs: Collection[int] = (0,),
+    may_be_zero: Collection[str] = (),
 ) -> None:
-    """Refuse a node that has any other attribute or input than these, or of which another output is read."""
+    """Refuse a node that has any other attribute or input than these, or of which another output is read.
+
+    For the sizes that `may_be_zero`, 0 means that the kernel works them out.
+    """
     for name in n.node.attributes:
         if name not in attributes:
             raise Unsupported(f"its attribute {name} is not supported")
-        # Only for RotaryEmbedding does 0 mean that the kernel works it out.
-        if name in _SIZES and n.int(name) < (n.node.op_type != "RotaryEmbedding"):
+        if name in _SIZES and n.int(name) < (name not in may_be_zero):
             raise Unsupported(f"its attribute {name} is {n.int(name)}, which is no valid size")
     for index in needs:
         if n.optional(index) is None:

@@ -16,7 +16,7 @@ _ACTIVATIONS: dict[str, tuple[str, ...]] = {
     "HardSigmoid": ("alpha", "beta"),
     "Selu": ("alpha", "gamma"),
 }
-_CONV = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
+CONV_ATTRIBUTES = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
 _GEMM = ("alpha", "beta", "transA", "transB")
 
 
@@ -57,8 +57,8 @@ def fused_gemm(n: Call) -> Tensor:
 
 @expansion(f"{MICROSOFT}.FusedConv")
 def fused_conv(n: Call) -> Tensor:
-    understand(n, *_CONV, "activation", "activation_params", needs=(0, 1), takes=(2, 3))
-    y = op.Conv(*n.inputs[:2], n.optional(2), **{name: n.node.attributes.get(name) for name in _CONV})
+    understand(n, *CONV_ATTRIBUTES, "activation", "activation_params", needs=(0, 1), takes=(2, 3))
+    y = op.Conv(*n.inputs[:2], n.optional(2), **{name: n.node.attributes.get(name) for name in CONV_ATTRIBUTES})
     y = plus(y, n.optional(3))
     if not n.has("activation"):
         return y

@@ -85,7 +85,16 @@ def multi_head_attention(n: Call) -> list[Tensor]:
 @expansion(f"{MICROSOFT}.RotaryEmbedding")
 def rotary_embedding(n: Call) -> Tensor:
     # The kernel reads `scale` and does not use it.
-    understand(n, "interleaved", "num_heads", "rotary_embedding_dim", "is_packed_batching", "scale", needs=range(4))
+    understand(
+        n,
+        "interleaved",
+        "num_heads",
+        "rotary_embedding_dim",
+        "is_packed_batching",
+        "scale",
+        needs=range(4),
+        may_be_zero=["num_heads"],
+    )
     x, positions, cosines, sines = n.inputs
     if heads := n.int("num_heads", 0):
         head_size = op.Where(op.Equal(rank_of(x), 4), dim(x, -1), dim(x, -1) // heads)

@@ -42,7 +42,7 @@ def weight_planes(n: Call, packed: Tensor) -> list[Tensor]:
         raise Unsupported("its weight is empty")
     blocks, per_byte = -(-n.int("K") // block_size), 8 // bits
     scales, zeros = reshape(n.inputs[2], rows, blocks, 1), op.Unsqueeze(_zero_points(n, rows, blocks, bits), [2])
-    planes = _unpack(reshape(packed, rows, blocks, block_size // per_byte).cast(dtype), bits)
+    planes = unpack(reshape(packed, rows, blocks, block_size // per_byte).cast(dtype), bits)
     return [reshape((plane - zeros) * scales, rows, blocks * block_size // per_byte) for plane in planes]
 
 
@@ -91,10 +91,10 @@ def _zero_points(n: Call, rows: int, blocks: int, bits: int) -> Tensor:
         return constant([[2 ** (bits - 1)] * blocks], dtype)
     if given.dtype != ir.DataType.UINT8:
         return reshape(given, rows, blocks).cast(dtype)
-    return interleave(_unpack(reshape(given, rows, -(-blocks * bits // 8)).cast(dtype), bits), blocks)
+    return interleave(unpack(reshape(given, rows, -(-blocks * bits // 8)).cast(dtype), bits), blocks)
 
 
-def _unpack(packed: Tensor, bits: int) -> list[Tensor]:
+def unpack(packed: Tensor, bits: int) -> list[Tensor]:
     """The lowest bits come first. In floats, which is exact: GPUs have no shifts, and OpenVINO's rounds."""
     planes = []
     for _ in range(8 // bits - 1):

@@ -20,7 +20,7 @@ _FOLDED = {
         ["BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix", "Range"], "its inputs must be constants"
     ),
 }
-_DATA_DEPENDENT = {"NonMaxSuppression", "NonZero", "Unique"}
+_DATA_DEPENDENT = {"NonMaxSuppression", "NonZero", "Unique", "com.microsoft.MoE", "com.microsoft.QMoE"}
 _CONDITIONS = {
     "BitShift": "by a constant",
     "Compress": "the condition must be a constant",
@@ -38,6 +38,8 @@ def status(operator: str) -> tuple[str, str]:
         return "refused", NO_CONTAINERS
     if operator in _FOLDED:
         return "folded", _FOLDED[operator]
+    if operator in _DATA_DEPENDENT:
+        return "refused", DATA_DEPENDENT
     if not has_a_form(operator):
-        return "refused", DATA_DEPENDENT if operator in _DATA_DEPENDENT else NO_OPERATOR
+        return "refused", NO_OPERATOR
     return "kept" if operator in OPERATORS and operator not in _NEVER_KEPT else "lowered", _CONDITIONS.get(operator, "")
