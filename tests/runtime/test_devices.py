@@ -123,7 +123,7 @@ def test_the_command_loads_the_plugin_and_resumes(modal_step, data, tmp_path):
         epochs = succeeds(*arguments, *device, "--epochs=3", "-o", output).json["epochs"]
         for got, wanted in zip(epochs, expected, strict=True):
             assert got["metrics"] == pytest.approx(wanted["metrics"], rel=1e-4)
-            assert got | {"metrics": None} == pytest.approx(wanted | {"metrics": None}, rel=1e-4)
+            assert got | {"metrics": 0} == pytest.approx(wanted | {"metrics": 0}, rel=1e-4)
     assert_same_state(load_file(halted), load_file(whole))
     assert_trained_alike(load_file(whole), load_file(cpu), ad.Trainer(modal_step).state)
 
