@@ -19,6 +19,7 @@ from tests.support.models import parse
         ('FusedConv<activation = "Novel">(x, x)', "its activation Novel"),
         ("MoE<use_sparse_mixer = 1>(x, x, x, x, x)", "it sets use_sparse_mixer"),
         ('QMoE(x, x, levels, scales, "", levels, scales)', "follows on a GPU and not on the CPU"),
+        ('QMoE<weights_prepacked = 1>(x, x, levels, scales, "", levels, scales)', "laid out for CUDA"),
         ("MatMulNBits<K = 4, N = 4, block_size = 0>(x, levels, scales)", "block_size is 0"),
     ],
 )
@@ -26,6 +27,15 @@ def test_the_reason_is_named(node, reason):
     inputs = "float[4, 4, 4] x, uint8[4, 1, 8] levels, float[4] scales"
     with pytest.raises(ad.NotDifferentiableError, match=reason):
         ad.grad(parse(f"g ({inputs}) => (float[] y) {{ y = com.microsoft.{node} }}"), wrt=["x"])
+
+
+def test_experts_in_float16_must_say_how_they_are_laid_out():
+    inputs = "float16[4, 4] x, uint8[4, 4, 2] levels, float16[4, 4] scales"
+    node = 'QMoE<normalize_routing_weights = 1%s>(x, x, levels, scales, "", levels, scales)'
+    graph = f"g ({inputs}) => (float16[4, 4] y) {{ y = com.microsoft.{node} }}"
+    with pytest.raises(ad.NotDifferentiableError, match="laid out for CUDA"):
+        ad.grad(parse(graph % ""), wrt=["x"])
+    assert ad.grad(parse(graph % ", weights_prepacked = 0"), wrt=["x"]).graph.output[-1].name == "x_grad"
 
 
 def test_the_scores_of_attention_are_differentiable():

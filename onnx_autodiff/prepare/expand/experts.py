@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+import onnx_ir as ir
+
 from onnx_autodiff.emit.arrays import (
     arange,
     as_matrix,
@@ -57,8 +59,12 @@ def quantized_mixture_of_experts(n: Call) -> Tensor:
     bits = n.int("expert_weight_bits", 4)
     if n.string("quant_type", "int") != "int" or bits not in (2, 4, 8):
         raise Unsupported("its quant_type or expert_weight_bits is not supported: only integers of 2, 4 or 8 bits are")
-    if n.int("weights_prepacked", -1) == 1:
-        raise Unsupported("it sets weights_prepacked, which is not supported")
+    # By default each provider assumes its own layout. CUDA's is another than the CPU's, and takes no float32.
+    layout = n.int("weights_prepacked", -1)
+    if layout == 1 or (layout and n.inputs[0].dtype != ir.DataType.FLOAT):
+        raise Unsupported(
+            "its weights may be laid out for CUDA. Build the model in float32 for the CPU, or with weights_prepacked 0"
+        )
     if not n.int("normalize_routing_weights", 0):
         raise Unsupported("its normalize_routing_weights is 0, which onnxruntime follows on a GPU and not on the CPU")
 
