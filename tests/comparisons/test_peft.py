@@ -53,9 +53,9 @@ def test_out_and_in(family, precision, tmp_path):
     }
     ours = pair.logits_with(state, tmp_path)
 
-    files = ad.export(pair.file, state, format="onnx-adapter", output=tmp_path / "switchable")
-    session, options, adapter = ort.InferenceSession(files[1]), ort.RunOptions(), ort.LoraAdapter()
-    adapter.Load(str(files[0]))
+    files = {file.name: file for file in ad.export(pair.file, state, format="onnx-adapter", output=tmp_path / "both")}
+    session, options, adapter = ort.InferenceSession(files["model.onnx"]), ort.RunOptions(), ort.LoraAdapter()
+    adapter.Load(str(files["adapter.onnx_adapter"]))
     np.testing.assert_allclose(session.run(["logits"], pair.feeds)[0], pair.base, atol=1e-5)
     options.add_active_adapter(adapter)
     pair.assert_alike(session.run(["logits"], pair.feeds, options)[0], ours)

@@ -18,8 +18,8 @@ def quantized(attributes, bits=4, blocks=()):
     rng = np.random.default_rng(bits)
     w1, w2 = (rng.integers(256, size=(3, rows, 32 * bits // 8)).astype(np.uint8) for rows in (64, 32))
     s1, s2 = (rng.uniform(0.1, 0.4, (3, rows, *blocks)).astype(np.float32) / 2**bits for rows in (64, 32))
-    attributes = f"{SWIGLU}, k = 2, normalize_routing_weights = 1, expert_weight_bits = {bits}{attributes}"
-    text = f"y = com.microsoft.QMoE<{attributes}>(x, r, w1, s1, b1, w2, s2)"
+    layout = f"weights_prepacked = 0, expert_weight_bits = {bits}{attributes}"
+    text = f"y = com.microsoft.QMoE<{SWIGLU}, k = 2, normalize_routing_weights = 1, {layout}>(x, r, w1, s1, b1, w2, s2)"
     return Case(text, x=(4, 32), r=(4, 3), b1=(3, 64), w1=w1, s1=s1, w2=w2, s2=s2)
 
 
