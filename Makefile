@@ -7,7 +7,7 @@ DIGITS := $(WEB)/digits
 CPP := build/cpp-libraries
 SLOW := network or external or exhaustive
 
-.PHONY: demo browser test test-all lint bench models install-mpi install-web install-cpp
+.PHONY: demo browser test test-all lint bench models install-mpi install-web install-cpp install-optimum
 .NOTPARALLEL:
 
 # Fine-tunes the published MiniLM, which it downloads, and prints its accuracy on held-out text.
@@ -31,7 +31,7 @@ test: $(VENV)/.installed-test
 
 # Adds the tests that download, the browser, MPI, PyTorch and the rest of the long tables. It needs Chromium, npm,
 # CMake, g++ and micromamba.
-test-all: test $(VENV)/.installed-bench install-mpi install-web install-cpp
+test-all: test $(VENV)/.installed-bench install-mpi install-web install-cpp install-optimum
 	REQUIRE_ALL_TESTS=1 $(BIN)/pytest -q -n 2 -rfEs -m "$(SLOW)"
 
 lint: $(VENV)/.installed-lint
@@ -60,6 +60,14 @@ install-cpp: $(CPP)/conda-meta
 $(CPP)/conda-meta:
 	micromamba create --yes --quiet --prefix "$(CURDIR)/$(CPP)" --override-channels --channel conda-forge \
 		"onnxruntime-cpp=1.24.2=*cpu" nlohmann_json
+
+# Optimum needs an earlier transformers than the other tests do, so it gets a folder of its own.
+install-optimum: build/optimum/optimum
+
+build/optimum/optimum: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target build/optimum \
+		optimum==2.1.0 optimum-onnx==0.1.0 transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 \
+		requests urllib3 certifi charset-normalizer
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -45,3 +45,9 @@ def _flag(option: Option, is_required: bool) -> Callable[[_Command], _Command]:
     metavar = option.metavar or "|".join(option.choices) or ("N" if option.type is int else "F")
     names = ["-o", name] if option.name == "output" else [name]
     return click.option(*names, metavar=metavar, multiple=option.repeats, required=is_required, help=text)
+
+
+def default_output(model: Path, suffix: str) -> Path:
+    """Beside the model's file or folder."""
+    place = model.resolve() if model.name in ("", "..") else model
+    return place.with_name(f"{place.name if place.is_dir() else place.stem}.{suffix}.onnx")

@@ -10,7 +10,7 @@ import click
 
 from onnx_autodiff.options.transforms import TAKEN_BY, SplitOptions
 
-from ..options import FILE, flags_of, given, json_option
+from ..options import FILE, default_output, flags_of, given, json_option
 from ..render import (
     counted,
     print_caveat,
@@ -63,7 +63,7 @@ def _command(name: str, options_kind: type, text: str) -> click.Command:
             if report.status != "pass" and not as_json:
                 print_report(report)
             report.raise_for_failure()
-        output = output or model.parent / f"{model.stem}.{name}.onnx"
+        output = output or default_output(model, name)
         files = save(derived, output) if halves is None else save_halves(*halves, output)
         summary = summary if halves is None else summary.with_interface(halves[0])
         if as_json:

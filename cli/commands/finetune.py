@@ -38,7 +38,7 @@ def finetune(context: click.Context, /, model: str, data: str, verify: bool, as_
         for note in job.notes:
             print_line(note, to_stderr=as_json)
         if verify:
-            report = verify_with_progress(job.subject.folder.file, job.step, rules=options["rules"])
+            report = verify_with_progress(job.subject.model, job.step, rules=options["rules"])
             if report.status != "pass" and not as_json:
                 print_report(report)
             report.raise_for_failure()

@@ -9,7 +9,7 @@ export const MODEL = { graph: 7, metadata: 14, functions: 25 };
 export const GRAPH = { nodes: 1, initializers: 5, inputs: 11, outputs: 12 };
 export const NODE = { inputs: 1, outputs: 2, operator: 4, attributes: 5, metadata: 9 };
 export const ATTRIBUTE = { name: 1, integer: 3, tensor: 5, graph: 6, type: 20 };
-export const TENSOR = { dims: 1, name: 8, externalData: 13 };
+export const TENSOR = { dims: 1, name: 8, bytes: 9, externalData: 13 };
 const VALUE = { name: 1, type: 2 };
 const FUNCTION = { nodes: 7 };
 const TYPE = { tensor: 1, element: 1, shape: 2, dims: 1, size: 1, symbol: 2 };
@@ -56,12 +56,6 @@ export function nameOf(value: Message): string {
 export function outputsFor(graph: Message, names: string[]): Message[] {
   const declared = new Map(graph.messages(GRAPH.outputs).map((value) => [nameOf(value), value]));
   return names.map((name) => declared.get(name) ?? new Message().with({ [VALUE.name]: name }));
-}
-
-export function withOutputs(model: Model, names: string[]): Model {
-  const graph = model.proto.message(MODEL.graph)!;
-  const proto = model.proto.with({ [MODEL.graph]: graph.with({ [GRAPH.outputs]: outputsFor(graph, names) }) });
-  return { ...model, proto };
 }
 
 export function pairs(message: Message, tag: number): Record<string, string | undefined> {

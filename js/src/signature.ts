@@ -33,7 +33,7 @@ interface Transform {
   inputs: Port[];
   outputs: Port[];
   step?: Step | null;
-  terms?: { class_axis: number; target: string; padding: Padding | null }[];
+  terms?: { class_axis: number; target: string; padding: Padding | null; classes?: number | null }[];
 }
 
 /** The input `target` holds labels for the classes that the value `scores` has along `axis`. */
@@ -42,6 +42,8 @@ export interface Labels {
   scores: string;
   axis: number;
   padding: Padding | null;
+  /** Their number, if the file tells it */
+  classes?: number | null;
 }
 
 export interface Signature {
@@ -57,6 +59,8 @@ export interface Signature {
   applied: string;
   rate: string;
   seed?: string;
+  /** The optional input that lets a step skip the rows which only the source's outputs need */
+  lossOnly?: string;
 }
 
 export function signatureOf({ metadata, inputs, subject }: Model): Signature {
@@ -67,9 +71,9 @@ export function signatureOf({ metadata, inputs, subject }: Model): Signature {
   const [loss, applied, rate] = ["loss", "step applied", "learning rate"].map((role) => ports(role)[0].name);
   const following = new Map(ports("next state").map((port) => [port.value, port.name]));
   const optimizer = new Map(ports("optimizer state").map((port) => [port.name, port.value]));
-  const labels = (record.terms ?? []).flatMap(({ target, class_axis: axis, padding }, index) => {
+  const labels = (record.terms ?? []).flatMap(({ target, class_axis: axis, padding, classes }, index) => {
     const scores = /^(.*)=(cross-entropy|causal-lm|focal|dice)\*[^*]*$/.exec(record.options.loss[index])?.[1];
-    return scores ? [{ target, scores, axis, padding }] : [];
+    return scores ? [{ target, scores, axis, padding, classes }] : [];
   });
   return {
     step: record.step,
@@ -77,6 +81,7 @@ export function signatureOf({ metadata, inputs, subject }: Model): Signature {
     trained: [...following.keys()].filter((name) => !optimizer.has(name)),
     data: [...inputs.keys()].filter((name) => !inputs.get(name)?.hasDefault && !following.has(name) && name !== rate),
     labels,
+    lossOnly: ports("loss only")[0]?.name,
     ignored: record.options.ignore_index,
     loss,
     applied,

@@ -4,8 +4,8 @@ import type { InferenceSession, Tensor } from "onnxruntime-common";
 import { type Batch, checked, labelRange } from "./batch.js";
 import { fail } from "./errors.js";
 import type { Source } from "./files.js";
-import { forwardPass } from "./forward.js";
-import { type Model, readModel, withOutputs } from "./model.js";
+import { computingOnly, forwardPass } from "./forward.js";
+import { type Model, readModel } from "./model.js";
 import { type Runtime, Session, type Tensors, tensorsOf } from "./session.js";
 import { fedInputsOf, type Signature, signatureOf } from "./signature.js";
 import { encodeState, readState, stateBeside } from "./state.js";
@@ -76,9 +76,12 @@ export class Trainer {
     const trainer = new Trainer(ort, options.session ?? {}, model, signature, inference);
     trainer.state = tensorsOf(ort, state);
     const { loss, applied, following, labels } = signature;
-    const outputs = new Set([loss, applied, ...following.values(), ...labels.map(({ scores }) => scores)]);
+    for (const { scores, classes } of labels) if (classes) trainer.classes.set(scores, classes);
+    const uncounted = labels.flatMap(({ scores, classes }) => (classes ? [] : [scores]));
+    const outputs = [...new Set([loss, applied, ...following.values(), ...uncounted])];
+    const lean = { ...model, proto: computingOnly(model.proto, outputs, signature.lossOnly) };
     const resident = [...following].map(([name, output]): [string, string] => [output, state[name].type]);
-    const session = await inTurn(() => Session.open(ort, withOutputs(model, [...outputs]), trainer.options, resident));
+    const session = await inTurn(() => Session.open(ort, lean, trainer.options, resident));
     trainer.sessions.set("step", session);
     return trainer;
   }
@@ -155,12 +158,12 @@ export class Trainer {
     return checked(batch, new Map(signature.data.map((name) => [name, model.inputs.get(name)!])), signature);
   }
 
-  /** A GPU reports no bad index. Declared shapes can be absent or false, so a run counts the classes. */
+  /** A GPU reports no bad index. Where the file does not tell the number of classes, a run counts them. */
   private async checkLabels(data: HostTensors): Promise<void> {
     const { labels: terms, ignored } = this.signature;
     for (const labels of terms) {
-      const [[low, high], { target, scores, axis }] = [labelRange(data, labels, ignored), labels];
-      if (high >= (this.classes.get(scores) ?? 1))
+      const [[low, high], { target, scores, axis, classes }] = [labelRange(data, labels, ignored), labels];
+      if (!classes && high >= (this.classes.get(scores) ?? 1))
         this.classes.set(scores, (await this.shapeOf(scores, data)).at(axis)!);
       if (low < 0) fail(`'${target}' holds the label ${low}. Count from 0, and use ${ignored} for no label.`);
       if (high >= (this.classes.get(scores) ?? 1))

@@ -39,6 +39,10 @@ class Encoder(abc.ABC, Generic[Item]):
     @abc.abstractmethod
     def arrays(self, items: Sequence[Item]) -> dict[str, Array]: ...
 
+    def tokens_to_learn(self, items: Sequence[Item], ignored: int) -> Array | None:
+        """The labels, if the items are texts that a model should write."""
+        return None
+
     def length(self, item: Item) -> int:
         return 1
 

@@ -8,6 +8,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from onnx_autodiff.data.cells import list_in
 from onnx_autodiff.data.chat_templates import ASSISTANT, ChatTemplate, Message, Span
 from onnx_autodiff.data.encoder import Inputs
@@ -15,6 +17,7 @@ from onnx_autodiff.data.model_folders import ModelFolder
 from onnx_autodiff.data.rows import Row, Table
 from onnx_autodiff.data.text import TextEncoder, Tokens
 from onnx_autodiff.errors import FileError
+from onnx_autodiff.graph.tensors import Array
 
 _SPEAKERS = {"human": "user", "gpt": ASSISTANT}  # As ShareGPT's files call them
 
@@ -55,6 +58,10 @@ class GenerationEncoder(TextEncoder):
         if not any(learnt[1 : len(ids)]):
             raise row.fault("its first tokens hold nothing to learn. Give it an answer, or a larger --max-length")
         return Tokens(ids, [0] * len(ids), [token if counts else -1 for token, counts in zip(ids, learnt)])
+
+    def tokens_to_learn(self, items: Sequence[Tokens], ignored: int) -> Array:
+        labels = self.padded([item.words for item in items], -1)
+        return np.where(labels < 0, ignored, labels)
 
     def _plain(self, *parts: str) -> tuple[list[int], list[bool]]:
         """The last part is learnt, and so is the token that ends the text."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import json
-import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -55,17 +54,7 @@ class ImageEncoder(Encoder[Source]):
             raise UsageError(f"the normalization is not for {self._channels} channels. Give one with --normalize.")
 
     def read(self, table: Table, row: Row, columns: Sequence[str]) -> Source:
-        """A path counts from the table's own folder."""
-        cell = row[columns[0]]
-        cell = (cell.get("bytes") or cell.get("path")) if isinstance(cell, dict) else cell
-        if not isinstance(cell, str | bytes):
-            raise row.fault(f"'{columns[0]}' holds no image. Give the path of one")
-        folder = table.path if table.path.is_dir() else table.path.parent
-        source = (
-            cell
-            if isinstance(cell, bytes)
-            else str(folder / (cell if table.path.is_dir() else cell.replace("\\", os.sep)))
-        )
+        source = table.file_in(row, columns[0], "image")
         try:
             _decoded(source, self._channels, is_trial=True)
         except FileError as error:

@@ -6,7 +6,6 @@ import glob
 import json
 import os
 import re
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,16 +14,16 @@ from onnx_autodiff.data.documents import as_json
 from onnx_autodiff.data.extras import importing
 from onnx_autodiff.edits.module_names import GENAI_CONFIG
 from onnx_autodiff.errors import FileError, UsageError
+from onnx_autodiff.graph.folders import SUBFOLDER, USUAL_FILE, chosen_file, model_files_in, parts_of
 from onnx_autodiff.options.declare import PathLike
 
 CONFIG, TOKENIZER, PREPROCESSOR = "config.json", "tokenizer.json", "preprocessor_config.json"
-CHAT_TEMPLATE = "chat_template.jinja"
+CHAT_TEMPLATE, GENERATION = "chat_template.jinja", "generation_config.json"
 TOKENIZER_FILES = (
     *(TOKENIZER, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.txt", "vocab.json"),
     *("merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", CHAT_TEMPLATE),
-    "generation_config.json",
+    *("normalizer.json", GENERATION),
 )
-_USUAL_FILE, _SUBFOLDER = "model.onnx", "onnx"
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,11 @@ class ModelFolder:
         return settings
 
     def tokenizer_files(self) -> dict[str, bytes]:
-        return {name: path.read_bytes() for name in TOKENIZER_FILES if (path := self.folder / name).is_file()}
+        return self.contents(*TOKENIZER_FILES)
+
+    def contents(self, *names: str) -> dict[str, bytes]:
+        """Of those that are there."""
+        return {name: path.read_bytes() for name in names if (path := self.folder / name).is_file()}
 
     def genai_files(self, filename: str) -> dict[str, bytes]:
         """What onnxruntime-genai needs beside a model called `filename`. Nothing, unless it loads this folder too."""
@@ -63,10 +66,7 @@ def locate(model: PathLike, file: str | None) -> ModelFolder:
         raise UsageError(f"expected a file, a folder or a name on the hub, not {type(model).__name__}. Save the model.")
     path = Path(model)
     if path.is_dir():
-        names = [
-            found.relative_to(path).as_posix() for pattern in ("*.onnx", "onnx/*.onnx") for found in path.glob(pattern)
-        ]
-        chosen = file if file and (path / file).is_file() else _chosen(names, file, path)
+        chosen = file if file and (path / file).is_file() else chosen_file(model_files_in(path), file, path)
         return ModelFolder(path / chosen, path, path if path.name not in ("", "..") else path.resolve())
     is_name = re.fullmatch(r"[\w.-]+/[\w.-]+", os.fspath(model)) and path.suffix != ".onnx" and not path.parent.exists()
     if is_name:
@@ -76,19 +76,8 @@ def locate(model: PathLike, file: str | None) -> ModelFolder:
     if file is not None:
         raise UsageError(f"--file picks among the files of a folder, and {path} is one file. Leave it out.")
     folder = path.absolute().parent
-    is_below = folder.name == _SUBFOLDER and not any((folder / name).exists() for name in (CONFIG, GENAI_CONFIG))
+    is_below = folder.name == SUBFOLDER and not any((folder / name).exists() for name in (CONFIG, GENAI_CONFIG))
     return ModelFolder(path, folder.parent if is_below else path.parent, path.with_suffix(""))
-
-
-def _chosen(names: Collection[str], file: str | None, subject: object) -> str:
-    wanted = file or _USUAL_FILE
-    if found := [name for name in (wanted, f"{_SUBFOLDER}/{wanted}") if name in names]:
-        return found[0]
-    if not names:
-        raise FileError(f"{subject} holds no ONNX file. Choose a model that has one, or export one with Optimum.")
-    if file or len(names) > 1:
-        raise UsageError(f"{subject} has no {wanted}. Choose with --file from {', '.join(sorted(names))}.")
-    return next(iter(names))
 
 
 def _downloaded(name: str, file: str | None) -> ModelFolder:
@@ -103,12 +92,12 @@ def _downloaded(name: str, file: str | None) -> ModelFolder:
             )
         )
 
-    usual = [f"{place}{file or _USUAL_FILE}" for place in ("", f"{_SUBFOLDER}/")]
+    usual = [f"{place}{file or USUAL_FILE}" for place in ("", f"{SUBFOLDER}/")]
     try:
         folder = fetch(*usual)  # This also works offline, from the cache.
-        if (chosen := next((model for model in usual if (folder / model).is_file()), None)) is None:
-            chosen = _chosen([found for found in hub.list_repo_files(name) if found.endswith(".onnx")], file, name)
-            folder = fetch(chosen)
+        if parts_of(chosen := next((model for model in usual if (folder / model).is_file()), ""), usual) or not chosen:
+            names = [found for found in hub.list_repo_files(name) if found.endswith(".onnx")]
+            folder = fetch(chosen := chosen_file(names, file, name), *parts_of(chosen, names))
     except (FileError, UsageError):
         raise
     except Exception as error:  # They share no base class.

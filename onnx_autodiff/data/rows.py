@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -41,6 +42,16 @@ class Table:
 
     def __contains__(self, column: str) -> bool:
         return key_of(column) in map(key_of, self.columns)
+
+    def file_in(self, row: Row, column: str, kind: str) -> str | bytes:
+        """Its path, which counts from the table's own folder, or its contents."""
+        cell = row[column]
+        cell = (cell.get("bytes") or cell.get("path")) if isinstance(cell, dict) else cell
+        if not isinstance(cell, str | bytes):
+            raise row.fault(f"'{column}' holds no {kind}. Give the path of one")
+        if isinstance(cell, bytes):
+            return cell
+        return str(self.path / cell if self.path.is_dir() else self.path.parent / cell.replace("\\", os.sep))
 
 
 @functools.cache

@@ -24,6 +24,7 @@ _ROLES = {
     "ids": re.compile(r"input(_word)?_ids(:\d+)?"),
 }
 _POSITIONS_AFTER_PADDING = ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer")  # They count on from its id.
+_NAMES_FOR_POSITIONS = ("max_position_embeddings", "n_positions", "max_target_positions")
 _LENGTH_IF_UNKNOWN, _NO_LIMIT = 512, 10**6
 
 
@@ -65,7 +66,7 @@ class TextEncoder(Encoder[Tokens]):
         self._pad: int = next((number for number in pads if isinstance(number, int) and number >= 0), 0)
         self._first_position = self._pad + 1 if config.get("model_type") in _POSITIONS_AFTER_PADDING else 0
 
-        positions = config.get("max_position_embeddings") or config.get("n_positions")
+        positions = next(filter(None, map(config.get, _NAMES_FOR_POSITIONS)), None)
         positions = positions or model.settings(GENAI_CONFIG).get("model", {}).get("context_length")
         most = min(filter(None, (self._fixed, positions and positions - self._first_position)), default=_NO_LIMIT)
         if max_length and max_length > most:
@@ -95,6 +96,10 @@ class TextEncoder(Encoder[Tokens]):
         words = encoding.word_ids if isinstance(text, list) else []
         starts = [-1 if word in (None, before) else word for before, word in zip([None, *words], words)]
         return Tokens(encoding.ids, encoding.type_ids, starts)
+
+    def bare_ids(self, text: str) -> list[int]:
+        """Without the tokens that start and end a text."""
+        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
     def length(self, item: Tokens) -> int:
         return len(item.ids)

@@ -12,12 +12,12 @@ import onnx_ir as ir
 from onnx_autodiff.edits.patch import Patch
 from onnx_autodiff.graph.edit import reroute
 from onnx_autodiff.graph.marks import origin_of
+from onnx_autodiff.graph.names import CACHE_SWITCH, Namespace
 from onnx_autodiff.graph.scopes import behind, name_of, operator_name, required_inputs, value_names, walk
 from onnx_autodiff.prepare.pipeline import prepared_copy
 from onnx_autodiff.shapes.facts import facts_of
 
 _CACHE = re.compile(r"past(_key_values?|_keys?|_values?)?[._](?!.*(encoder|cross))")
-_SWITCH = "use_cache_branch"
 _STACKED_RANK = 5
 _RECURRENT = ("CausalConvWithState", "LinearAttention")
 NEXT_CACHE = re.compile(r"present([._]|$)")
@@ -35,16 +35,19 @@ def _default_to_empty_caches(source: ir.Model) -> None:
     graph = source.graph
     required = [value for value in required_inputs(graph) if isinstance(value.type, ir.TensorType)]
     named = [value for value in required if _CACHE.match(name_of(value))]
-    batch = next((value for value in required if value not in named and value.shape and value.name != _SWITCH), None)
+    batch = next(
+        (value for value in required if value not in named and value.shape and value.name != CACHE_SWITCH), None
+    )
     if batch is None or source.ir_version < 4:
         return
     _fix_head_sizes(source, named)
     caches = {value: axis for value in named if (axis := _batch_axis(value, batch)) is not None}
+    names = value_names(graph)
     for cache, axis in caches.items():
         _default_to_zeros(graph, cache, axis)
-        _repeat_for_each_example(graph, cache, axis, batch)
-    _make_room_for_windows(source, caches)
-    for switch in (value for value in required if caches and value.name == _SWITCH and value.shape is not None):
+        _repeat_for_each_example(graph, cache, axis, batch, names)
+    _make_room_for_windows(source, caches, names)
+    for switch in (value for value in required if caches and value.name == CACHE_SWITCH and value.shape is not None):
         _default_to_zeros(graph, switch, 0)
 
 
@@ -80,31 +83,24 @@ def _default_to_zeros(graph: ir.Graph, value: ir.Value, batch_axis: int) -> None
     graph.register_initializer(value)
 
 
-def _repeat_for_each_example(graph: ir.Graph, cache: ir.Value, axis: int, batch: ir.Value) -> None:
+def _repeat_for_each_example(graph: ir.Graph, cache: ir.Value, axis: int, batch: ir.Value, names: Namespace) -> None:
     assert cache.shape is not None
     if isinstance(cache.shape[axis], int):
         return
-    shape, readers, tape = list(cache.shape), cache.uses(), ir.tape.Tape()
+    shape, readers, emit = list(cache.shape), cache.uses(), Patch(names, f"{cache.name}/default")
     cache.shape = ir.Shape([*shape[:axis], None, *shape[axis + 1 :]])
-    first, ones = (
-        tape.op("Constant", [], {"value": ir.tensor(np.array(v, np.int64))})
-        for v in ([0], [1] * len(shape[axis + 1 :]))
-    )
-    sizes = tape.op("Concat", [tape.op("Gather", [tape.op("Shape", [batch]), first]), ones], {"axis": 0})
-    repeated = tape.op("Expand", [cache, sizes])
-    for index, node in enumerate(tape.nodes):
-        node.name = node.outputs[0].name = f"{cache.name}/default/{node.op_type}_{index}"
-    graph.insert_before(graph[0], tape.nodes)
-    reroute(readers, repeated)
+    examples = emit("Gather", emit("Shape", batch), emit.constant([0], np.int64))
+    sizes = emit("Concat", examples, emit.constant([1] * len(shape[axis + 1 :]), np.int64), axis=0)
+    reroute(readers, emit("Expand", cache, sizes))
+    graph.insert_before(graph[0], emit.nodes)
 
 
 def sliding_nodes(source: ir.Model) -> list[ir.Node]:
     return [node for node in source.graph if node.attributes.get_int("sliding_window_cache", 0)]
 
 
-def _make_room_for_windows(source: ir.Model, caches: Container[ir.Value]) -> None:
+def _make_room_for_windows(source: ir.Model, caches: Container[ir.Value], names: Namespace) -> None:
     """A sliding cache must be as long as its window, even while it is empty. So a shorter one is padded."""
-    names = value_names(source.graph)
     for node in sliding_nodes(source):
         emit = Patch(names, f"{origin_of(node)}/room")
         for index, past in enumerate(node.inputs[3:5], 3):

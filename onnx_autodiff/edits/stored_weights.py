@@ -12,7 +12,7 @@ from onnx_autodiff.graph.edit import hold_in_constant
 from onnx_autodiff.graph.marks import is_ours
 from onnx_autodiff.graph.scopes import all_graphs, all_nodes, defined_in, is_used, name_of, operator_name
 from onnx_autodiff.graph.state import DOWN, HEAD_WEIGHTS, UP
-from onnx_autodiff.graph.tensors import chunks, stored_tensor
+from onnx_autodiff.graph.tensors import digest_of, stored_tensor
 from onnx_autodiff.prepare.functions import HOME
 from onnx_autodiff.prepare.pipeline import prepared_copy
 from onnx_autodiff.shapes.facts import FLOATS
@@ -68,10 +68,7 @@ def fingerprint(prepared: ir.Model) -> str:
         is_sources = not is_ours(value.producer()) and not name_of(value).endswith((DOWN, UP, *HEAD_WEIGHTS))
         tensor = stored_tensor(value) if is_used(value) and is_sources else None
         if tensor is not None and tensor.size and tensor.shape.rank() and tensor.dtype in (*FLOATS, *_QUANTIZED):
-            digest = hashlib.sha256(str(tensor.shape.numpy()).encode())
-            for chunk in chunks(tensor):
-                digest.update(chunk.tobytes())
-            digests.add(digest.digest())
+            digests.add(digest_of(tensor))
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:32]
 
 

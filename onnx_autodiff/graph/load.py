@@ -16,6 +16,8 @@ from google.protobuf import json_format, message, text_format
 from onnx_autodiff.errors import FileError, UsageError
 from onnx_autodiff.graph import state
 from onnx_autodiff.graph.edit import copy_model
+from onnx_autodiff.graph.folders import chosen_file, is_encoder, model_files_in, parts_beside
+from onnx_autodiff.graph.joining import joined
 from onnx_autodiff.graph.proto import from_proto
 from onnx_autodiff.graph.tensors import all_tensors, map_tensors, relocated
 from onnx_autodiff.graph.validate import validate
@@ -35,8 +37,13 @@ _PARSE_ERRORS = (
 
 
 def load(path: PathLike) -> ir.Model:
-    """Read an ONNX file. Weights in external data files stay on disk until they are needed."""
+    """Read an ONNX file, or the model in a folder. Weights in external data files stay on disk until they are needed.
+
+    An encoder and a decoder in one folder are read as one model.
+    """
     path = Path(path)
+    if path.is_dir():
+        return load_with_parts(path / chosen_file(model_files_in(path), None, path))
     proto = _parse(path)
     try:
         with _quiet():
@@ -45,6 +52,16 @@ def load(path: PathLike) -> ir.Model:
         raise FileError(f"{path}: {error}") from error
     if state.attach_file(model, beside := state.file_beside(path.absolute())):
         note_sources(model, [beside])
+    return model
+
+
+def load_with_parts(file: Path) -> ir.Model:
+    """As `load`, but a decoder is read without its caches, and joined to any encoder beside it."""
+    if not (parts := parts_beside(file)):
+        return load(file)
+    encoder = load(parts[0]) if is_encoder(parts[0]) else None
+    model = joined(encoder, load(parts[encoder is not None]))
+    note_sources(model, [*parts, *(source_files(encoder) if encoder else ())])
     return model
 
 

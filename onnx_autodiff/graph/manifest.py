@@ -32,6 +32,7 @@ class Role(StrEnum):
     CONSTANT = "constant"
     NEXT = "next state"
     STEP_APPLIED = "step applied"
+    LOSS_ONLY = "loss only"
     TANGENT_SEED = "tangent seed"
     TANGENT = "tangent"
     HVP = "hvp"
@@ -99,6 +100,7 @@ class Term:
         examples_axis: For a loss that takes each example as a whole.
         lengths: The input that counts each example's frames, for ctc on a model without a mask.
         lesson: What takes the place of the target.
+        classes: Their number, where the graph shows it.
     """
 
     class_axis: int = -1
@@ -110,6 +112,7 @@ class Term:
     examples_axis: int = 0
     lengths: str | None = None
     lesson: Lesson | None = None
+    classes: int | None = None
 
 
 class Scaling(StrEnum):

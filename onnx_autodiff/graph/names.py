@@ -7,6 +7,8 @@ from collections.abc import Iterable
 
 TOKEN_MASK = re.compile(r"(.*)(attention|input)_mask(:\d+)?")  # Ones for tokens, and zeros for padding
 OTHER_MASK = re.compile(r"(.*[_.])?(pad(ding)?|src|tgt|token|seq(uence)?)_?masks?|masks?", re.IGNORECASE)
+CACHE_SWITCH = "use_cache_branch"  # The input of Optimum's merged decoder that says whether the caches hold anything
+SCOPES = "pkg.torch.onnx.name_scopes"  # In a node's metadata: PyTorch's modules that it came from
 
 
 class Namespace:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -81,6 +82,13 @@ def chunks(tensor: ir.TensorProtocol) -> Iterator[Array]:
         for start in range(0, tensor.size, _CHUNK_ELEMENTS):
             count = min(_CHUNK_ELEMENTS, tensor.size - start)
             yield np.frombuffer(file.read(int(count * tensor.dtype.itemsize)), tensor.dtype.numpy())
+
+
+def digest_of(tensor: ir.TensorProtocol) -> bytes:
+    digest = hashlib.sha256(str(tensor.shape.numpy()).encode())
+    for chunk in chunks(tensor):
+        digest.update(chunk.tobytes())
+    return digest.digest()
 
 
 def all_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import numpy as np
 import onnx_ir as ir
 
@@ -63,12 +65,22 @@ def scatter_elements(n: Site) -> Along:
 
 @keeps_examples("ScatterND", data=(0, 2))
 def scatter_nd(n: Site) -> Along:
-    """The examples must lie within the slices that are written whole."""
+    """The examples must lie within the slices that are written whole, or each must be written to its own place."""
     depth = n.shape(1)[-1]
+    if set(n.held.values()) == {Along(0)} and other_columns(n) is not None:
+        return Along(0)
     if not isinstance(depth, int) or any(n.from_the_right(index).axis < depth for index in n.held):
-        # Exporters write an assignment to a slice so, with indices that count through the examples.
         raise Mixes(_WRITES_OTHERS, Mixing.ORDERED if behind(n.value(1), MOVING).is_graph_input() else Mixing.UNKNOWN)
     return agreed(map(n.from_the_right, n.held))
+
+
+def other_columns(n: Site) -> list[ir.Value] | None:
+    """Exporters assign to a slice with indices whose first column counts through the examples. None for others."""
+    with contextlib.suppress(Mixes):
+        is_numbered = _numbering_in_column(n, 0, n.shape(0)[0] == n.shape(1)[0] == n.batch) == Along(0)
+        if is_numbered and (joining := made_by(n.value(1), "Concat")):
+            return list(filter(None, joining.inputs[1:]))
+    return None
 
 
 def _spans_alike(n: Site, axis: int) -> bool:

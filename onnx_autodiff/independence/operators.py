@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from onnx_autodiff.graph.schemas import PRIVATE_DOMAIN
 from onnx_autodiff.graph.traits import COMPARISONS, ELEMENTWISE, EVERY, REDUCTIONS, RESHAPES
 from onnx_autodiff.independence.layout import (
     ACROSS,
@@ -31,6 +32,7 @@ _CONTRACTED = "it sums over the examples"
 @keeps_examples(*ELEMENTWISE - {"Identity"}, STRAIGHT_THROUGH, data=EVERY)
 @keeps_examples("And", "Or", "Xor", *COMPARISONS, data=EVERY)
 @keeps_examples("BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitShift", data=EVERY)
+@keeps_examples(f"{PRIVATE_DOMAIN}.OverRootMeanSquare", f"{PRIVATE_DOMAIN}.SelfGated", data=EVERY)
 @keeps_examples("Expand")
 def broadcasting(n: Site) -> Along:
     return agreed(map(n.from_the_right, n.held))
@@ -69,8 +71,17 @@ def batch_normalization(n: Site) -> Along:
 
 
 @keeps_examples("Softmax", "LogSoftmax", "Hardmax", "LpNormalization", "TopK", "Split")
+@keeps_examples(f"{PRIVATE_DOMAIN}.Pick", data=EVERY)
 def along_one_axis(n: Site) -> Along:
     return n.beside([n.int("axis")])
+
+
+@keeps_examples(f"{PRIVATE_DOMAIN}.Attend", data=EVERY)
+def attend(n: Site) -> Along:
+    """It is the product of its last input and its second."""
+    if any(held.axis - len(n.shape(index)) == (-2 if index == 1 else -1) for index, held in n.held.items()):
+        raise Mixes(_CONTRACTED, Mixing.POOLED)
+    return broadcasting(n)
 
 
 @keeps_examples("Concat", data=EVERY)

@@ -9,10 +9,11 @@ from collections.abc import Iterator, Mapping
 
 import onnx_ir as ir
 
-from onnx_autodiff.graph.scopes import behind, downstream, made_by, operator_name, walk
+from onnx_autodiff.graph.scopes import behind, made_by, operator_name, reads, walk
 from onnx_autodiff.graph.tensors import read, stored_tensor
 from onnx_autodiff.graph.traits import COPYING, ELEMENTWISE, SHAPE_READERS
-from onnx_autodiff.independence.layout import Along, Layout, Mixed
+from onnx_autodiff.independence.indexing import other_columns
+from onnx_autodiff.independence.layout import Along, Layout, Mixed, Site
 from onnx_autodiff.prepare.constants import Numbers
 from onnx_autodiff.shapes.dims import Dim, unknowns_in
 from onnx_autodiff.shapes.facts import facts_of
@@ -33,7 +34,11 @@ def placed(model: ir.Model, batch: Dim, layouts: Mapping[ir.Value, Layout]) -> I
 
     nodes = list(walk(model.graph))
     shared = [node for node in nodes if layouts.get(node.outputs[0]) is None and node.op_type not in SHAPE_READERS]
-    numbered = downstream((node.outputs[0] for node in shared if has_own_rows(node.outputs[0])), shared)
+    numbered: set[ir.Value] = set()
+    for node in shared:
+        columns = other_columns(Site(node, model, batch, {})) if operator_name(node) == "ScatterND" else None
+        sources = reads(node) if columns is None else [node.inputs[0], *columns, node.inputs[2]]
+        numbered.update(node.outputs if has_own_rows(node.outputs[0]) or not numbered.isdisjoint(sources) else ())
     for node in nodes:
         layout, rank = layouts.get(node.outputs[0]), facts_of(node.outputs[0]).rank
         if operator_name(node) not in ELEMENTWISE or not isinstance(layout, Along) or rank is None:

@@ -8,9 +8,10 @@ from onnx_autodiff.options.declare import COUNT, NOT_NEGATIVE, WHOLE, Limit, Opt
 from onnx_autodiff.options.running import LoopOptions, ProviderOptions, TrainerOptions
 from onnx_autodiff.options.transforms import GradOptions
 
-TASKS = ("classify", "regress", "embed", "tag", "causal-lm", "distill")
-CLASSIFY, REGRESS, EMBED, TAG, CAUSAL_LM, DISTILL = TASKS
-UNLABELLED = (EMBED, CAUSAL_LM, DISTILL)
+TASKS = ("classify", "regress", "embed", "tag", "causal-lm", "seq2seq", "distill")
+CLASSIFY, REGRESS, EMBED, TAG, CAUSAL_LM, SEQ2SEQ, DISTILL = TASKS
+GENERATING = (CAUSAL_LM, SEQ2SEQ)
+UNLABELLED = (EMBED, *GENERATING, DISTILL)
 
 
 def _is_encoding(name: str) -> bool:
@@ -21,7 +22,9 @@ def _is_encoding(name: str) -> bool:
 
 class DataOptions(TypedDict, total=False):
     task: Annotated[str | None, Option("What the model should do. Default: as the data shows.", choices=TASKS)]
-    file: Annotated[str | None, Option("Which ONNX file of the folder. Default: model.onnx.", "NAME")]
+    file: Annotated[
+        str | None, Option("Which ONNX file of the folder. Default: model.onnx, or else the decoder.", "NAME")
+    ]
     column: Annotated[Settings, Option("The column that has this role, such as text=body.", "ROLE=NAME")]
     encoding: Annotated[
         str | None,
@@ -32,6 +35,7 @@ class DataOptions(TypedDict, total=False):
     max_length: Annotated[
         int | None, Option("The most tokens of a text. Default: the model's limit.", limit=between(4, 10**6))
     ]
+    language: Annotated[str | None, Option("The one that is spoken in the recordings, such as en.", "CODE")]
     normalize: Annotated[
         str | None,
         Option("How pixels are scaled: imagenet, unit, symmetric, none, or as in 0.13/0.31.", "NAME|MEAN/STD"),

@@ -24,6 +24,7 @@ from onnx_autodiff.options.transforms import options_for, to_stored
 from onnx_autodiff.pipeline.analysis import analyse
 from onnx_autodiff.pipeline.draft import Draft, finish
 from onnx_autodiff.pipeline.preparation import AUTO, add_objective, prepare
+from onnx_autodiff.pipeline.rows import chunk_output_layers, with_rows_packed
 from onnx_autodiff.pipeline.summary import Summary, stitchings
 from onnx_autodiff.pipeline.update import Step, add_marks_of_edits
 from onnx_autodiff.recompute.kept import Activations
@@ -52,6 +53,8 @@ def derived(command: str, source: ModelLike, keywords: Mapping[str, object]) -> 
 def write_neutral_graph(draft: Draft) -> None:
     """Afterwards the model holds standard operators and primitives, and assumes no runtime."""
     program = draft.program
+    if program.options["optimizer"]:
+        draft.analysis = with_rows_packed(program, draft.analysis)
     _add_ports(draft)
     if not program.is_plain_gradient:
         _add_derivative(draft)
@@ -84,7 +87,9 @@ def _differentiate(draft: Draft) -> dict[ir.Value, Tensor]:
     if step is None:
         gradients = add_gradients(engine, program, analysis)
     else:
-        gradients = engine.sweep(program.model.graph, seeds_of(program, step.scale.factor if step.scale else None))
+        seeds = seeds_of(program, step.scale.factor if step.scale else None)
+        seeds += chunk_output_layers(program, analysis.wrt, analysis.activity, seeds)
+        gradients = engine.sweep(program.model.graph, seeds)
     draft.summary.subgraphs.extend(stitchings(engine))
     for value in analysis.wrt:
         if value in analysis.activity and value not in gradients:
@@ -117,6 +122,8 @@ def with_loss(
         assert loss is not None
         for term in terms:
             interface.expose(term.output)
+        with Builder(program.model, program.model.graph).active():
+            chunk_output_layers(program, (), (), [])
         examples = examples_of(plain, terms, options)
         convert(program.model, program.target, interface.added)
     stored = to_stored("grad", {**options, "loss": list(map(str, terms))})

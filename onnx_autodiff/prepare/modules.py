@@ -8,6 +8,7 @@ import re
 import onnx_ir as ir
 
 from onnx_autodiff.graph.marks import ORIGIN
+from onnx_autodiff.graph.names import SCOPES
 from onnx_autodiff.graph.scopes import name_of
 
 _SEPARATORS = ("_", ".", "-")
@@ -15,7 +16,7 @@ _SEPARATORS = ("_", ".", "-")
 
 def module_paths(node: ir.Node) -> tuple[str, ...]:
     """Outermost first."""
-    if scopes := node.metadata_props.get("pkg.torch.onnx.name_scopes"):
+    if scopes := node.metadata_props.get(SCOPES):
         return tuple(scope for scope in re.findall(r"'([^']*)'", scopes)[:-1] if scope)
     return _paths_in_name(node.metadata_props.get(ORIGIN) or name_of(node))
 

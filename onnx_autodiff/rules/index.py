@@ -7,6 +7,8 @@ from collections.abc import Callable
 from onnx_autodiff.emit.arrays import arange, count, dim, flat, positions, product, reshape, reshape_like, shape_of
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Tensor, constant, op
+from onnx_autodiff.graph.schemas import PRIVATE_DOMAIN
+from onnx_autodiff.primitives.rows import among_zeros, pack
 from onnx_autodiff.primitives.scatter import add_elements, scatter_add
 from onnx_autodiff.rules.registry import gradient_rule
 
@@ -61,3 +63,14 @@ def _selected(n: Call, g: Tensor, indices_among: Callable[[Tensor], Tensor]) -> 
     x, axis = n.inputs[0], n.int("axis", 0)
     source = x if n.has("axis") else flat(x)
     return reshape_like(scatter_add(g, indices_among(dim(source, axis)), like=source, axis=axis), x)
+
+
+@gradient_rule("Pack", domain=PRIVATE_DOMAIN, wrt=[0])
+def pack_rows(n: Call, g: Tensor) -> Tensor:
+    return among_zeros(g, n.inputs[2])
+
+
+@gradient_rule("Unpack", domain=PRIVATE_DOMAIN, wrt=[0])
+def unpack_rows(n: Call, g: Tensor) -> Tensor:
+    _, slots, chosen = n.inputs
+    return pack(g, chosen, slots)

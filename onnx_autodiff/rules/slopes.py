@@ -45,7 +45,7 @@ ROUTING = frozenset(
 # The same, but to some elements only.
 SELECTING = PICKING | {
     *("ReduceMax", "ReduceMin", "MaxPool", "GlobalMaxPool", "TopK", "Trilu", "Pad", "Dropout"),
-    *("ScatterElements", "ScatterND", f"{_PRIVATE}ScatterAdd", f"{_PRIVATE}Unslice"),
+    *("ScatterElements", "ScatterND", *(_PRIVATE + name for name in ("ScatterAdd", "Unslice", "Pack", "Unpack"))),
 }
 # By operator, the inputs from which a model drops elements that it knows may be NaN.
 HIDING = {"Where": (1, 2), "Compress": (0,), "GatherND": (0,)}

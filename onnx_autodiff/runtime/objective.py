@@ -95,7 +95,7 @@ class Objective:
         return np.asarray(np.where(array.any(axis), array.argmax(axis), self._ignored))
 
     def check(self, data: Batch, subject: str, scores_for: Callable[[list[str]], list[Array]]) -> None:
-        """Declared shapes can be absent or false, so `scores_for` runs the model to count the classes."""
+        """Where the graph does not show the number of classes, `scores_for` runs the model to count them."""
         for term in self.terms:
             if term.kind == CTC:
                 self._check_transcripts(data, term, subject)
@@ -108,8 +108,8 @@ class Objective:
                     f"'{name}' in {subject} holds {high if low >= 0 else low}, but {term.kind} takes 0 to 1."
                 )
             if term.labels and (low < 0 or high >= self._classes.get(name, 0)):
-                (scores,) = scores_for([term.output])
-                self._classes[name] = classes = scores.shape[term.found.class_axis]
+                classes = term.found.classes or scores_for([term.output])[0].shape[term.found.class_axis]
+                self._classes[name] = classes
                 if low < 0 or high >= classes:
                     raise UsageError(
                         f"'{name}' in {subject} holds the label {int(low or high)}, but '{term.output}' has "

@@ -14,7 +14,9 @@ from onnx_autodiff.errors import UsageError
 from onnx_autodiff.graph import manifest
 from onnx_autodiff.graph.load import ModelLike, working_copy
 from onnx_autodiff.graph.manifest import Role
-from onnx_autodiff.graph.scopes import name_of, required_inputs
+from onnx_autodiff.graph.scopes import name_of, required_inputs, values_by_name
+from onnx_autodiff.passes.dce import erase_dead_code
+from onnx_autodiff.training.kinds import TAKING_LABELS
 from onnx_autodiff.training.split import update_file_beside
 
 StepLike = ModelLike | tuple[ModelLike, ModelLike]
@@ -43,7 +45,24 @@ def read_step(step: StepLike) -> list[ir.Model]:
     first, last = (_record_of(model, subject) for model in (models[0], models[-1]))
     if first.step != last.step or first.options | {"split": None} != last.options | {"split": None}:
         raise UsageError("the two halves belong to different steps. Write both again with grad --split.")
+    _compute_for_the_loss_only(models[0], first)
     return models
+
+
+def drop_unread_outputs(step: ir.Model) -> None:
+    """onnxruntime computes every output, whichever are fetched. The scores stay if a run must count their classes."""
+    record, values = _record_of(step, "the model"), values_by_name(step.graph)
+    terms = zip(map(manifest.split_term, record.options["loss"]), record.terms)
+    names = [port.name for port in record.outputs if port.role not in (Role.EXPOSED, Role.RENAMED)]
+    names += [name for (name, kind, _), term in terms if kind in TAKING_LABELS and not term.classes]
+    step.graph.outputs[:] = [values[name] for name in dict.fromkeys(names) if name in values]
+    erase_dead_code(step)
+
+
+def _compute_for_the_loss_only(step: ir.Model, record: manifest.Transform) -> None:
+    for switch in [value for value in step.graph.inputs if value.name in record.ports(Role.LOSS_ONLY).values()]:
+        step.graph.inputs.remove(switch)
+        switch.const_value = ir.tensor(True, ir.DataType.BOOL, name=switch.name)
 
 
 @dataclass(frozen=True)

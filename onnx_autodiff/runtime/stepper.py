@@ -14,7 +14,7 @@ from onnx_autodiff.backends.devices import hold
 from onnx_autodiff.backends.loading import load_consuming
 from onnx_autodiff.backends.session import Runtime, view
 from onnx_autodiff.graph.manifest import Examples
-from onnx_autodiff.graph.scopes import defined_in, name_of
+from onnx_autodiff.graph.scopes import name_of
 from onnx_autodiff.graph.tensors import Array
 from onnx_autodiff.runtime.layout import Batch, Layout
 from onnx_autodiff.runtime.lookups import check_indices, table_rows
@@ -51,8 +51,6 @@ class Stepper(abc.ABC):
         self.objective = Objective(signature.record, examples.scalings)
         self.layout = Layout(inputs, examples, [name_of(value) for value in graph.inputs if value.is_initializer()])
         self.table_rows = table_rows(value for value in inputs if value.name not in self.objective.labels)
-        scores = {term.output for term in self.objective.terms if term.labels}
-        graph.outputs.extend(v for v in list(defined_in(graph)) if v.name in scores and not v.is_graph_output())
         (loss_type,) = (value.dtype.numpy() for value in graph.outputs if value.name == signature.loss and value.dtype)
         self._loss, self._applied, self._rate = np.zeros((), loss_type), np.zeros((), bool), np.zeros((), np.float32)
         self.state = hold({name: state[name] for name in signature.following}, runtime.provider)

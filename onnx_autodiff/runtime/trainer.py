@@ -23,7 +23,7 @@ from onnx_autodiff.runtime.metrics import LOSS
 from onnx_autodiff.runtime.parallel import SplitStepper
 from onnx_autodiff.runtime.prefix import Prefix
 from onnx_autodiff.runtime.ranks import Ranks
-from onnx_autodiff.runtime.step_model import Signature, StepLike, read_step
+from onnx_autodiff.runtime.step_model import Signature, StepLike, drop_unread_outputs, read_step
 from onnx_autodiff.runtime.stepper import Parts, Stepper, WholeStepper
 from onnx_autodiff.training.split import split_step
 
@@ -94,6 +94,7 @@ def stepper_for(
 ) -> Stepper:
     """It consumes `models`."""
     examples, signature = examples_for(models[0], batch_axis), Signature.of(models)
+    drop_unread_outputs(models[0])
     prefix = Prefix.of(models[0], signature.data, signature.loss, runtime) if may_repeat_batches else None
     if len(models) == 1 and ranks.size > 1:
         models[:] = split_step(models.pop())

@@ -112,14 +112,23 @@ def floor_quotient(numerator: Dim, denominator: int) -> Dim:
 
 def broadcast(a: Dim, b: Dim) -> Dim:
     """Either of two unequal symbolic sizes may be 1 at run time, so the result equals neither."""
-    if a == b or b == 1:
+    if a == b or b == 1 or _is_capped(b, a):
         return a
-    if a == 1 or isinstance(b, int):
+    if a == 1 or isinstance(b, int) or _is_capped(a, b):
         return b
     if isinstance(a, int):
         return a
     members = {*broadcast_members(a), *broadcast_members(b)}
     return derived("broadcast", *sorted(members, key=hash)) if len(members) <= _MAX_TERMS else fresh()
+
+
+def _is_capped(part: Dim, size: Dim) -> bool:
+    """As the first `size` rows of a table of positions. If the table has fewer, they do not broadcast, or are one."""
+    atom = part.atom if isinstance(part, Symbolic) else None
+    if atom is None or atom.function != "slice" or not is_size(size):
+        return False
+    length, *bounds = atom.operands
+    return bounds == [0, size, 1] and isinstance(length, int) and length > 0
 
 
 def broadcast_members(dim: Dim) -> tuple[Dim, ...]:

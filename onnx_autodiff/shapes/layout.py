@@ -193,6 +193,7 @@ def _slice_length(whole: Dim, start: Dim | None, end: Dim | None, step: Dim | No
         if (start, step) == (-1, -1) and end < 0:
             return whole
         end = whole if step == 1 and end > 0 else end
+    start = 0 if step == 1 and start == -whole else start
     if step == 1 and all(map(dims.is_size, (start, end - start, whole - end))):
         return end - start
     return dims.derived("slice", whole, start, end, step)

@@ -50,6 +50,7 @@ class Target:
         is_for_ipus: Whether `verify --device` can run the result.
         caveat: What a user must know of how far the target is proved.
         recomputes_cheap_values: Whether the backward pass does so by default.
+        skips_rows: Whether a step may leave out the rows that cannot reach its loss, whose number only a run tells.
         carries_sequences: Whether its Loops can, given an opset that allows it.
         keeps_marks: Whether the written nodes keep their metadata.
     """
@@ -71,6 +72,7 @@ class Target:
     is_for_ipus: bool = False
     caveat: str | None = None
     recomputes_cheap_values: bool = False
+    skips_rows: bool = False
     carries_sequences: bool = True
     keeps_marks: bool = True
 

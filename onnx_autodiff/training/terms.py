@@ -183,7 +183,8 @@ def _found(y: ir.Value, kind: str, options: LossOptions, model: ir.Model) -> man
     pooled = axis if kind in ALONG_AN_AXIS else None
     padded = padding.find_padding(y, pooled, options["padding_mask"], model, has_positions=kind == "causal-lm")
     examples = _examples_axis(y, kind, pooled, padded, model) if kind in BY_EXAMPLE else 0
-    return manifest.Term(-1 if axis is None else axis, scores=scores, padding=padded, examples_axis=examples)
+    found = manifest.Term(-1 if axis is None else axis, scores=scores, padding=padded, examples_axis=examples)
+    return replace(found, classes=classes) if isinstance(classes, int) else found
 
 
 def _is_binary(y: ir.Value, given: int | None, model: ir.Model) -> bool:

@@ -11,7 +11,6 @@ import onnx_ir as ir
 
 from onnx_autodiff.data.dataset import Dataset
 from onnx_autodiff.data.encoder import Encoder
-from onnx_autodiff.data.generation import GenerationEncoder
 from onnx_autodiff.data.text import TextEncoder
 from onnx_autodiff.errors import FileError, UsageError
 from onnx_autodiff.graph.manifest import Role, Transform, split_term
@@ -53,9 +52,8 @@ def dataset(
         arrays = encoder.arrays([item for items, _ in read for item in items])
         if not targets:
             return arrays
-        if isinstance(encoder, GenerationEncoder):
-            labels = encoder.padded([items[0].words for items, _ in read], -1)
-            labels[labels < 0] = ignored
+        if (tokens := encoder.tokens_to_learn([items[0] for items, _ in read], ignored)) is not None:
+            labels = tokens
         elif isinstance(encoder, TextEncoder) and read[0][1]:
             tagged = [
                 [ignored if word < 0 else task.class_of(tags[word]) or 0 for word in items[0].words]

@@ -21,16 +21,22 @@ from onnx_autodiff.data.rows import Row, Table
 from onnx_autodiff.data.spill import Spill
 from onnx_autodiff.data.tables import open_table
 from onnx_autodiff.data.text import TextEncoder
+from onnx_autodiff.data.transduction import PairEncoder
 from onnx_autodiff.errors import FileError, UsageError
 from onnx_autodiff.options.declare import PathLike, flag
-from onnx_autodiff.options.tuning import CAUSAL_LM, DISTILL, EMBED, TAG, UNLABELLED, DataOptions
+from onnx_autodiff.options.tuning import CAUSAL_LM, DISTILL, EMBED, SEQ2SEQ, TAG, UNLABELLED, DataOptions
 from onnx_autodiff.tuning.roles import LABEL, Roles
 from onnx_autodiff.tuning.subject import Subject
 
 Label = str | tuple[str, ...]
 
 _SHOWN_BY = {"anchor": EMBED, "tags": TAG, "messages": CAUSAL_LM, "completion": CAUSAL_LM}
-_OPTIONS_FOR = {"max_length": "text", "normalize": "image", "image_size": "image"}
+_OPTIONS_FOR = {
+    "max_length": ("text", "audio"),
+    "language": ("audio",),
+    "normalize": ("image",),
+    "image_size": ("image",),
+}
 
 
 @dataclass
@@ -75,6 +81,7 @@ class Reader:
         shown = next((task for role, task in _SHOWN_BY.items() if roles.find(table, role)), None)
         if not (shown or roles.find(table, LABEL) or is_taught) and subject.generates:
             shown = CAUSAL_LM
+        shown = SEQ2SEQ if subject.has_encoder else shown
         if shown and not options["task"] and roles.find(table, LABEL):
             raise UsageError(f"{table.path} has a label, and also the columns for {shown}. Choose with --task.")
         self.task = options["task"] or shown or (DISTILL if is_taught and not roles.find(table, LABEL) else None)
@@ -112,19 +119,22 @@ class Reader:
     def _encoder(self, inputs: Inputs) -> Encoder[Any]:
         subject, options, kind = self._subject, self._options, self._subject.kind
         for name, wanted in _OPTIONS_FOR.items():
-            if options.get(name) is not None and kind != wanted:
-                raise UsageError(f"{flag(name)} is for a model of {wanted}s, and this one is not. Leave it out.")
+            if options.get(name) is not None and kind not in wanted:
+                raise UsageError(f"{flag(name)} is not for a model of this kind ({kind}). Leave it out.")
         if (
             (self.table.path.is_dir() and kind != "image")
             or (self.task == TAG and kind != "text")
             or (self.task == CAUSAL_LM and not subject.generates)
+            or (self.task == SEQ2SEQ) != subject.has_encoder
         ):
             takes = ", ".join(
                 f"{name} {['?' if size is None else size for size in fed.shape]}" for name, fed in inputs.items()
             )
             raise UsageError(f"{self.table.path} does not fit the model, which takes {takes}. Choose another model.")
+        length = options["max_length"] or subject.stored.get("max_length")
+        if self.task == SEQ2SEQ:
+            return PairEncoder(subject.folder, inputs, length, options["language"] or subject.stored.get("language"))
         if kind == "text":
-            length = options["max_length"] or subject.stored.get("max_length")
             if self.task == CAUSAL_LM:
                 return GenerationEncoder(
                     subject.folder, inputs, length, takes_chats=bool(self.roles.find(self.table, "messages"))
@@ -143,6 +153,10 @@ class Reader:
                     None, (roles.need(table, "anchor"), roles.need(table, "positive"), roles.find(table, "negative"))
                 )
             )
+        if self.task == SEQ2SEQ and kind == "audio":
+            return [[*roles.need(table, "audio"), *(roles.find(table, "completion") or roles.need(table, "text"))]]
+        if self.task == SEQ2SEQ:
+            return [[*roles.need(table, "prompt"), *roles.need(table, "completion")]]
         if self.task == CAUSAL_LM:
             if "messages" not in roles.used and (completion := roles.find(table, "completion")):
                 return [[*roles.need(table, "prompt"), *completion]]
@@ -170,6 +184,7 @@ def _tagged(row: Row, *columns: str) -> tuple[list[str], tuple[str, ...]]:
 
 def _hash(item: Any) -> int:
     """An image counts by its contents, wherever it lies."""
+    item = tuple(map(_hash, item)) if isinstance(item, tuple) else item
     content = (
         Path(item).read_bytes() if isinstance(item, str) else item.tobytes() if isinstance(item, np.ndarray) else item
     )

@@ -13,9 +13,11 @@ from onnx_autodiff.backends.session import Runtime
 from onnx_autodiff.data.documents import as_json
 from onnx_autodiff.data.generation import GenerationEncoder
 from onnx_autodiff.data.model_folders import CONFIG, locate
+from onnx_autodiff.edits.parts import with_state_in_parts
 from onnx_autodiff.edits.trained import with_trained_state
 from onnx_autodiff.errors import AutodiffWarning, UsageError
 from onnx_autodiff.graph import manifest
+from onnx_autodiff.graph.folders import parts_beside
 from onnx_autodiff.graph.outputs import files_at
 from onnx_autodiff.graph.state import HEAD_WEIGHTS, file_beside
 from onnx_autodiff.options.declare import PathLike, declared, filled
@@ -43,6 +45,7 @@ class Job:
     def __init__(self, model: PathLike, data: PathLike, options: FinetuneOptions, ranks: Ranks) -> None:
         self.options, data = options, declared(FinetuneOptions)["validation"].checked(data)
         self.subject = subject = Subject(locate(model, options["file"]))
+        self._parts = parts_beside(subject.folder.file)
         teacher = None if options["teacher"] is None else Subject(locate(cast(PathLike, options["teacher"]), None))
         inputs = {**(teacher.inputs if teacher and subject.kind == "text" else {}), **subject.inputs}
         # New data may have other roles, but a model for tables takes its columns in the order that it learnt.
@@ -80,7 +83,8 @@ class Job:
         )
 
         self.truncated, self.notes = encoder.truncated, list(notes_on(case, len(validating), recipe, summary))
-        own = {"columns": reader.roles.used, "max_length": options["max_length"] or subject.stored.get("max_length")}
+        own = {name: options.get(name) or subject.stored.get(name) for name in ("max_length", "language")}
+        own["columns"] = reader.roles.used
         self._files[CONFIG] = output.config_for(task, subject, teacher, "head" in recipe.grad, own)
         self._files[output.RECIPE] = as_json({manifest.KEY: 1, "task": task.name, **vars(recipe)})
 
@@ -89,10 +93,11 @@ class Job:
         return filled(FitOptions, own | self.recipe.fit | {"output": self.folder / output.STATE})
 
     def write_step(self) -> list[Path]:
-        return output.write(self.folder / output.STEP, self.step, self._files)
+        return output.write(self.folder, {output.STEP: self.step}, self._files)
 
     def write_model(self, fitted: Fitted) -> list[Path]:
         model, _ = with_trained_state(self.subject.model, fitted.state, {})
+        models = with_state_in_parts(self.subject.model, self._parts, fitted.state) if self._parts else {}
         metrics = {
             "task": self.task.name,
             "before": fitted.before,
@@ -101,11 +106,13 @@ class Job:
             "epochs": [asdict(epoch) for epoch in fitted.epochs],
         }
         results = {output.METRICS: as_json(metrics), output.CURVES: curves_svg(fitted).encode()}
-        return [*output.write(self.folder / output.MODEL, model, self._files | results), self.folder / output.STATE]
+        files = output.write(self.folder, models or {output.MODEL: model}, self._files | results)
+        return [*files, self.folder / output.STATE]
 
     def _check_folder(self, read: list[Path]) -> None:
+        models = [part.name for part in self._parts] or [output.MODEL]
         step = (output.STEP, file_beside(Path(output.STEP)).name)
-        own = step if self.options["prepare_only"] else (output.MODEL, output.STATE, output.METRICS, output.CURVES)
+        own = step if self.options["prepare_only"] else (*models, output.STATE, output.METRICS, output.CURVES)
         output.check_folder(self.folder, {*own, *self._files, CONFIG, output.RECIPE}, read)
 
 

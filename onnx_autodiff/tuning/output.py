@@ -63,12 +63,13 @@ def _has_recipe(folder: Path) -> bool:
     return False
 
 
-def write(path: Path, model: ir.Model, others: Mapping[str, bytes]) -> list[Path]:
-    """The model and the files beside it, all or none."""
+def write(folder: Path, models: Mapping[str, ir.Model], others: Mapping[str, bytes]) -> list[Path]:
+    """The models and the files beside them, all or none."""
+    path = folder / next(iter(models))
     if (beside := state.file_beside(path)).is_file() and not state.is_starting_file(beside):
         raise UsageError(f"{beside} may hold training, and is never overwritten. Choose another folder with -o.")
     with writing(path) as draft:
-        names = [file.name for file in save(model, draft)]
+        names = [file.name for name, model in models.items() for file in save(model, draft.with_name(name))]
         for name, content in others.items():
             draft.with_name(name).write_bytes(content)
     return [path.with_name(name) for name in (*names, *others)]

@@ -12,6 +12,7 @@ from onnx_autodiff.data.encoder import Encoder
 from onnx_autodiff.edits.head import Head, pooling_for
 from onnx_autodiff.edits.outline import LOGITS
 from onnx_autodiff.errors import UsageError
+from onnx_autodiff.graph.joining import IN_ENCODER
 from onnx_autodiff.graph.load import working_copy
 from onnx_autodiff.graph.manifest import Scores
 from onnx_autodiff.graph.state import HEAD_WEIGHTS
@@ -19,7 +20,7 @@ from onnx_autodiff.options.declare import changed
 from onnx_autodiff.options.losses import BALANCED, LOSSES
 from onnx_autodiff.options.running import CPU
 from onnx_autodiff.options.transforms import GradOptions
-from onnx_autodiff.options.tuning import CAUSAL_LM, DISTILL, EMBED, TAG, FinetuneOptions
+from onnx_autodiff.options.tuning import DISTILL, EMBED, GENERATING, TAG, FinetuneOptions
 from onnx_autodiff.prepare.select import WEIGHTS
 from onnx_autodiff.runtime.metrics import LOSS
 from onnx_autodiff.runtime.ranks import launched
@@ -142,11 +143,15 @@ def _selection(case: Case, weights: Weights, *, head_may_do: bool) -> dict[str, 
 
 def _adapted(case: Case, weights: Weights) -> list[str]:
     """A quantized or large language model gets adapters on the matrices of its attention and its MLPs."""
-    if case.task.name != CAUSAL_LM or (weights.is_small and not any(weight.is_quantized for weight in weights.all)):
+    if case.task.name not in GENERATING or (
+        weights.is_small and not any(weight.is_quantized for weight in weights.all)
+    ):
         return []
     outline = case.subject.outline
     vocabulary = case.subject.sizes[-1]
     matrices = (layer for layer in outline.layers.values() if len(layer.shape) == 2 and layer is not outline.last_layer)
+    if case.subject.kind == "audio" and case.options["provider"] == CPU:  # Its encoder would take nearly all the time.
+        matrices = (layer for layer in matrices if IN_ENCODER not in layer.node.meta)
     return list(
         dict.fromkeys(
             layer.weight for layer in matrices if layer.shape[0] != vocabulary and layer.operand in outline.varying
@@ -211,7 +216,7 @@ def _kind(loss: str) -> str:
 
 
 def _pace(case: Case, weights: Weights, *, is_copying: bool, is_adapted: bool) -> Pace:
-    if case.task.name == CAUSAL_LM and (is_adapted or not weights.is_small):
+    if case.task.name in GENERATING and (is_adapted or not weights.is_small):
         return _LANGUAGE if is_adapted else replace(_LANGUAGE, learning_rate=2e-5)
     if weights.is_small:
         return replace(_SMALL, learning_rate=3e-4) if is_copying else _SMALL

@@ -12,7 +12,7 @@ FEATURES, LABEL = "features", "label"
 # With the other names that they often have
 _ROLES = {
     **dict.fromkeys(("text", "text_pair", "image", "anchor", "positive", "negative", "tokens", FEATURES), ()),
-    **dict.fromkeys(("prompt", "completion"), ()),
+    **dict.fromkeys(("prompt", "completion", "audio"), ()),
     "messages": ("conversations",),
     LABEL: ("labels",),
     "tags": ("ner_tags",),

@@ -8,13 +8,15 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnx_autodiff.data.audio import FEATURES
 from onnx_autodiff.data.encoder import Input
 from onnx_autodiff.data.model_folders import CONFIG, ModelFolder
 from onnx_autodiff.edits.caches import EmptyCaches
 from onnx_autodiff.edits.outline import Outline
 from onnx_autodiff.errors import FileError, UsageError
 from onnx_autodiff.graph import manifest
-from onnx_autodiff.graph.load import load, working_copy
+from onnx_autodiff.graph.joining import DECODER_IDS
+from onnx_autodiff.graph.load import load_with_parts, working_copy
 from onnx_autodiff.graph.manifest import Scores
 from onnx_autodiff.graph.scopes import name_of
 from onnx_autodiff.prepare.scores import scores_of
@@ -25,7 +27,7 @@ class Subject:
     """`stored` is what `finetune` noted in the configuration, if it wrote this model."""
 
     def __init__(self, folder: ModelFolder) -> None:
-        self.folder, self.config, self.model = folder, folder.settings(CONFIG), load(folder.file)
+        self.folder, self.config, self.model = folder, folder.settings(CONFIG), load_with_parts(folder.file)
         if manifest.step_of(self.model):
             raise UsageError(f"{folder.file} is a step model. Give its source, or train it with `fit`.")
         self.stored: dict[str, Any] = self.config.get(manifest.KEY, {})
@@ -38,12 +40,19 @@ class Subject:
     @property
     def kind(self) -> str:
         """Of data."""
+        if FEATURES in self.inputs and self.has_encoder:
+            return "audio"
         if any(len(fed.shape) == 4 for fed in self.inputs.values()):
             return "image"
         is_text = any(
             fed.dtype.kind == "i" and len(fed.shape) == 2 and fed.shape[1] != 1 for fed in self.inputs.values()
         )
         return "text" if is_text else "table"
+
+    @property
+    def has_encoder(self) -> bool:
+        """Beside a decoder."""
+        return DECODER_IDS in self.inputs
 
     @property
     def generates(self) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from onnx_autodiff.data.cells import readings
 from onnx_autodiff.errors import FileError, UsageError, list_names
 from onnx_autodiff.graph.manifest import Scores
-from onnx_autodiff.options.tuning import CAUSAL_LM, CLASSIFY, DISTILL, EMBED, REGRESS, TAG, UNLABELLED
+from onnx_autodiff.options.tuning import CLASSIFY, DISTILL, EMBED, GENERATING, REGRESS, TAG, UNLABELLED
 from onnx_autodiff.tuning.examples import Examples
 from onnx_autodiff.tuning.roles import LABEL
 from onnx_autodiff.tuning.subject import Subject
@@ -36,11 +36,12 @@ class Task:
     def loss(self) -> str:
         if self.name in (CLASSIFY, TAG):
             return "bce" if self.is_multi_label or self.width == 1 else "cross-entropy"
-        return {EMBED: "contrastive", CAUSAL_LM: "causal-lm"}.get(self.name, "mse")
+        return {EMBED: "contrastive", **dict.fromkeys(GENERATING, "causal-lm")}.get(self.name, "mse")
 
     @property
     def metric(self) -> str:
-        by_name = {REGRESS: "mean_error", EMBED: "recall_at_1", CAUSAL_LM: "perplexity", DISTILL: "loss"}
+        by_name = {REGRESS: "mean_error", EMBED: "recall_at_1", DISTILL: "loss"}
+        by_name |= dict.fromkeys(GENERATING, "perplexity")
         return by_name.get(self.name, "f1" if self.is_multi_label else "accuracy")
 
     def check(self, examples: Examples) -> None:

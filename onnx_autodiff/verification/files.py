@@ -102,7 +102,7 @@ def _optimizer_start(derived: ir.Model) -> dict[str, float]:
 
 def _is_plain_file(path: Path) -> bool:
     """onnxruntime reads no text format, and the checker follows no link to external data."""
-    return path.suffix == ".onnx" and not path.is_symlink()
+    return path.suffix == ".onnx" and path.is_file() and not path.is_symlink()
 
 
 def _complaint(path: Path, thorough: bool) -> str | None:

@@ -56,4 +56,5 @@ TARGET = Target(
         make_names_unique,
     ],
     recomputes_cheap_values=True,
+    skips_rows=True,
 )

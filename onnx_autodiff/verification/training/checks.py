@@ -37,6 +37,7 @@ from onnx_autodiff.verification.values import Datum, distance
 
 LOSS, BATCH_NORM, UPDATE = "loss matches its formula", "batch statistics", "update matches the optimizer"
 ORIGINAL = "outputs match the untouched source"
+LOSS_ONLY = "skipped rows do not count"
 
 
 def check_record(derived: ir.Model, transform: manifest.Transform) -> None:
@@ -128,6 +129,8 @@ class Training:
             yield _check(LOSS, self._loss_faults(trial.record.values, rtol))
         if forward.batch_norms:
             yield _check(BATCH_NORM, self._batch_norm_faults(trial, results, rtol))
+        for switch in self._transform.ports(Role.LOSS_ONLY).values():
+            yield _check(LOSS_ONLY, self._changed_by(switch, gradient, trial, results, rtol))
         if self._update is not None:
             taken = set(map(name_of, self.gradient.graph.inputs))
 
@@ -225,6 +228,15 @@ class Training:
         for name, wanted in file.run(feeds, PLAIN).items():
             if distance(results.get(self._transform.ports(Role.RENAMED).get(name, name)), wanted) > rtol:
                 yield f"'{name}' differs from the source's"
+
+    def _changed_by(
+        self, switch: str, gradient: ModelFile, trial: Trial, results: dict[str, Datum], rtol: float
+    ) -> Iterator[str]:
+        got = gradient.run(trial.feeds_for(self.contract) | {switch: np.array(True)}, PLAIN)
+        for port in manifest.read(self.gradient)[-1].outputs:
+            is_kept = port.role in (Role.LOSS, Role.GRADIENT, Role.OBSERVED)
+            if is_kept and not distance(got[port.name], results[port.name]) <= rtol:
+                yield f"'{port.name}' changes with {switch}"
 
     def _loss_faults(self, values: dict[ir.Value, Datum], rtol: float) -> Iterator[str]:
         total = sum(self._formula(term, *self._operands(term, values)) for term in self._forward.terms)

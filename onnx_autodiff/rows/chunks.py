@@ -1,0 +1,135 @@
+"""An output layer and its loss, with their gradients, a few labelled rows at a time.
+
+The scores of a whole vocabulary at every position would be the largest tensor of a step by far.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from onnx_autodiff.emit.arrays import dim, full, reshape, scalar, shape_of, vector, widened, zeros_like
+from onnx_autodiff.emit.builder import current_builder
+from onnx_autodiff.emit.control import loop
+from onnx_autodiff.emit.rewrite import rewrite
+from onnx_autodiff.emit.tensor import Tensor, op
+from onnx_autodiff.engine import cotangents
+from onnx_autodiff.engine.activity import Activity
+from onnx_autodiff.engine.differentiator import Differentiator
+from onnx_autodiff.graph.scopes import operator_name, producer_of, reads
+from onnx_autodiff.graph.walks import closure
+from onnx_autodiff.options.strategy import Strategy
+from onnx_autodiff.program import Program
+from onnx_autodiff.rows.choice import Choice, on_fewer_rows
+from onnx_autodiff.rows.grids import PRODUCTS, Grid, row_inputs
+from onnx_autodiff.rows.masks import Mask, Masks
+from onnx_autodiff.shapes.dims import Dim, fresh
+from onnx_autodiff.shapes.facts import facts_of
+
+Seeds = list[tuple[ir.Value, Tensor]]
+
+_MANY_CLASSES = 1024
+_MOST_SCORES, _FEWEST_ROWS = 1 << 24, 256  # In a chunk. Each one reads all the layer's weights.
+
+
+@dataclass(frozen=True)
+class OutputLayer:
+    """The `nodes` lead from the `inputs`, which have rows, to the losses of which `total` is the sum."""
+
+    nodes: dict[ir.Node, Grid]
+    inputs: dict[ir.Value, Grid]
+    total: ir.Value
+    labelled: Mask
+    classes: int
+
+
+def output_layers(program: Program, masks: Masks) -> Iterator[OutputLayer]:
+    assert program.objective.loss is not None
+    own = set(program.objective.loss.nodes)
+    for term, losses in zip(program.objective.terms, program.objective.loss.unreduced):
+        classes = (facts_of(term.output).shape or (0,))[-1]
+        for choosing in losses.consumers() if isinstance(classes, int) and classes >= _MANY_CLASSES else ():
+            sums = [node for node in choosing.outputs[0].consumers() if node.op_type == "ReduceSum" and node in own]
+            for grid, labelled in masks.at(choosing).get(losses, {}).items() if len(sums) == 1 else ():
+                assert isinstance(classes, int)
+                if parts := _leading_to(choosing, grid, classes, masks, program):
+                    yield OutputLayer(*parts, sums[0].outputs[0], labelled, classes)
+
+
+def _leading_to(
+    last: ir.Node, grid: Grid, classes: int, masks: Masks, program: Program
+) -> tuple[dict[ir.Node, Grid], dict[ir.Value, Grid]] | None:
+    """None unless all that has a score for each class is computed row by row, from something narrower."""
+
+    def is_wide(value: ir.Value) -> bool:
+        return (facts_of(value).shape or ())[-1:] == (classes,)
+
+    nodes, inputs, has_scores = {}, {last.outputs[0]: grid}, False
+    for node in reversed(program.model.graph):
+        if (y := node.outputs[0]) in inputs and y in masks.late and (is_wide(y) or not has_scores):
+            if (own := row_inputs(node, inputs[y], program.model)) is None:
+                return None
+            nodes[node] = inputs.pop(y)
+            inputs |= own
+            has_scores |= operator_name(node) in PRODUCTS
+    return (dict(reversed(nodes.items())), inputs) if has_scores and not any(map(is_wide, inputs)) else None
+
+
+def sum_in_chunks(layer: OutputLayer, masks: Masks, active: Container[ir.Value], seeds: Seeds) -> Seeds:
+    """Make one Loop compute the layer's total, and the gradients of what it reads. Returns those, as further seeds.
+
+    The loss is linear in the total, so the total's own gradient is known before the Loop starts.
+    """
+    model = current_builder().model
+    start = [g for value, g in _gradients(model.graph, [layer.total], seeds).items() if value is layer.total]
+    current_builder().work_for("loss", "chunks")
+    choice = Choice(next(iter(layer.nodes.values())).sizes, [layer.labelled], masks)
+    count, made = dim(choice.chosen, 0), {y for node in layer.nodes for y in node.outputs}
+    chunks = op.Max(_rounded_up(count, vector(max(_MOST_SCORES // layer.classes, _FEWEST_ROWS))), 1)
+    size = _rounded_up(count, chunks)
+    read = dict.fromkeys(x for node in layer.nodes for x in reads(node) if x not in made and x in active)
+    varied, weights = ([x for x in read if (x in layer.inputs) == has_rows] for has_rows in (True, False))
+
+    def step(i: Tensor, carries: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        part = choice.chosen[i * size : (i + 1) * size]
+        values = {x: choice.taken(x, grid, part) for x, grid in layer.inputs.items()}
+        for node, grid in layer.nodes.items():
+            values |= zip(node.outputs, on_fewer_rows(node, grid, values, part))
+        total = op.ReduceSum(values[node.outputs[0]], keepdims=0)
+        wrt = [*(Tensor(x) for x in weights), *(values[x] for x in varied)]
+        found = _gradients(current_builder().graph, [x.value for x in wrt], [(total.value, g) for g in start])
+        gradients = [cotangents.or_zeros(found, x.value) for x in wrt]
+        sums = [so_far + widened(x) for so_far, x in zip(carries, [total, *gradients[: len(weights)]])]
+        rows = zip(carries[len(sums) :], gradients[len(weights) :])
+        return [*sums, *(op.Concat(g, reshape(new, dim(part, 0), shape_of(g, 1)), axis=0) for g, new in rows)], []
+
+    sums = [full([], 0, Tensor(layer.total).dtype), *(zeros_like(widened(Tensor(x))) for x in weights)]
+    no_rows = [full(vector(0, shape_of(Tensor(x), _leading(layer, x))), 0, Tensor(x).dtype) for x in varied]
+    carried = [*(x.facts.without_content() for x in sums), *(x.facts.shaped((fresh(), *_row(x))) for x in no_rows)]
+    (total, *gradients), _ = loop(scalar(chunks), [*sums, *no_rows], step, carried)
+    more = [(x, g.cast(Tensor(x).dtype)) for x, g in zip(weights, gradients)]
+    more += [(x, choice.among_zeros(g, x, layer.inputs[x])) for x, g in zip(varied, gradients[len(weights) :])]
+
+    rewrite(model, [producer_of(layer.total)], "chunks", lambda n: total)
+    later = closure([producer_of(layer.total)], lambda node: node.successors())
+    model.graph.extend([node for node in model.graph if node in later])
+    return more
+
+
+def _gradients(graph: ir.Graph, wrt: Sequence[ir.Value], seeds: Seeds) -> dict[ir.Value, Tensor]:
+    activity = Activity(current_builder().model, graph, wrt, [y for y, _ in seeds])
+    return Differentiator(activity, Strategy.RECOMPUTE_MINIMAL).sweep(graph, seeds)
+
+
+def _leading(layer: OutputLayer, x: ir.Value) -> int:
+    return layer.inputs[x].leading_axes(x) or 0
+
+
+def _row(rows: Tensor) -> Sequence[Dim]:
+    return (rows.shape or ())[1:]
+
+
+def _rounded_up(count: Tensor, divisor: Tensor) -> Tensor:
+    return op.Div(count + divisor - 1, divisor)
