@@ -12,7 +12,8 @@ import click
 
 from onnx_autodiff.errors import AutodiffError
 
-from .commands.derive import grad, hessian, hvp, jacobian, jvp
+from .commands.derive import grad, hessian, hvp, jacobian, jvp, laplacian, vjp
+from .commands.explain import explain
 from .commands.export import export
 from .commands.finetune import evaluate, finetune
 from .commands.fit import fit
@@ -23,7 +24,10 @@ from .render import print_error, print_error_json
 
 BAD_USAGE, BUG, INTERRUPTED = 2, 70, 130
 
-_COMMANDS = (finetune, evaluate, grad, verify, inspect, fit, export, jvp, hvp, jacobian, hessian, ops)
+_COMMANDS = (
+    *(finetune, evaluate, explain, grad, verify, inspect, fit, export),
+    *(vjp, jvp, hvp, jacobian, hessian, laplacian, ops),
+)
 _RUNNING_MODELS = {"verify", "--verify", "fit", "finetune", "evaluate"}
 
 _debug = click.option("--debug", is_flag=True, expose_value=False, help="Show a traceback on failure.")

@@ -19,17 +19,28 @@ from onnx_autodiff.errors import (
 
 if TYPE_CHECKING:
     from onnx_autodiff import subgraphs
-    from onnx_autodiff.api.derivatives import grad, hessian, hvp, jacobian, jvp
+    from onnx_autodiff.api.derivatives import grad, hessian, hvp, jacobian, jvp, laplacian, vjp
+    from onnx_autodiff.api.explain import Explanation, explain
     from onnx_autodiff.api.export import export
     from onnx_autodiff.api.inspect import InnerInfo, Inspection, StoredInfo, inspect
     from onnx_autodiff.api.ops import OperatorInfo, ops
     from onnx_autodiff.api.state import initial_state
     from onnx_autodiff.emit.call import Call
     from onnx_autodiff.emit.tensor import Tensor, op
+    from onnx_autodiff.functions.numpy import Function
     from onnx_autodiff.graph.load import load
     from onnx_autodiff.graph.save import save
-    from onnx_autodiff.options.running import FitOptions, TrainerOptions, VerifyOptions
-    from onnx_autodiff.options.transforms import GradOptions, HessianOptions, HvpOptions, JacobianOptions, JvpOptions
+    from onnx_autodiff.options.running import FitOptions, FunctionOptions, TrainerOptions, VerifyOptions
+    from onnx_autodiff.options.transforms import (
+        ExplainOptions,
+        GradOptions,
+        HessianOptions,
+        HvpOptions,
+        JacobianOptions,
+        JvpOptions,
+        LaplacianOptions,
+        VjpOptions,
+    )
     from onnx_autodiff.options.tuning import EvaluateOptions, FinetuneOptions
     from onnx_autodiff.pipeline.summary import Stitching, ValueInfo
     from onnx_autodiff.rules.custom import gradient_rule
@@ -51,11 +62,15 @@ __all__ = [
     "Epoch",
     "EvaluateOptions",
     "Evaluation",
+    "ExplainOptions",
+    "Explanation",
     "Fallback",
     "FileError",
     "FinetuneOptions",
     "FitOptions",
     "Fitted",
+    "Function",
+    "FunctionOptions",
     "GradOptions",
     "HessianOptions",
     "HvpOptions",
@@ -64,6 +79,7 @@ __all__ = [
     "Inspection",
     "JacobianOptions",
     "JvpOptions",
+    "LaplacianOptions",
     "NotDifferentiableError",
     "OperatorInfo",
     "Progress",
@@ -80,7 +96,9 @@ __all__ = [
     "ValueInfo",
     "VerificationError",
     "VerifyOptions",
+    "VjpOptions",
     "evaluate",
+    "explain",
     "export",
     "finetune",
     "fit",
@@ -92,27 +110,34 @@ __all__ = [
     "inspect",
     "jacobian",
     "jvp",
+    "laplacian",
     "load",
     "op",
     "ops",
     "save",
     "subgraphs",
     "verify",
+    "vjp",
 ]
 
 # Importing onnx takes most of a second, which `--help` should not wait for.
 _HOMES = {
-    "api.derivatives": ("grad", "hessian", "hvp", "jacobian", "jvp"),
+    "api.derivatives": ("grad", "hessian", "hvp", "jacobian", "jvp", "laplacian", "vjp"),
+    "api.explain": ("Explanation", "explain"),
     "api.export": ("export",),
     "api.inspect": ("Fallback", "InnerInfo", "Inspection", "StoredInfo", "inspect"),
     "api.ops": ("OperatorInfo", "ops"),
     "api.state": ("initial_state",),
     "emit.call": ("Call",),
     "emit.tensor": ("Tensor", "op"),
+    "functions.numpy": ("Function",),
     "graph.load": ("load",),
     "graph.save": ("save",),
-    "options.running": ("FitOptions", "TrainerOptions", "VerifyOptions"),
-    "options.transforms": ("GradOptions", "HessianOptions", "HvpOptions", "JacobianOptions", "JvpOptions"),
+    "options.running": ("FitOptions", "FunctionOptions", "TrainerOptions", "VerifyOptions"),
+    "options.transforms": (
+        *("ExplainOptions", "GradOptions", "HessianOptions", "HvpOptions", "JacobianOptions", "JvpOptions"),
+        *("LaplacianOptions", "VjpOptions"),
+    ),
     "options.tuning": ("EvaluateOptions", "FinetuneOptions"),
     "pipeline.summary": ("Stitching", "ValueInfo"),
     "rules.custom": ("gradient_rule",),

@@ -43,6 +43,7 @@ class Program:
     Attributes:
         rules: The user's own.
         for_inference: For a step, a copy of the model from before it had a loss or a training mode.
+        as_stored: The same from before it was recast, as `export` will see it.
     """
 
     command: str
@@ -55,11 +56,16 @@ class Program:
     variables: Variables
     mode: Mode
     for_inference: ir.Model | None
+    as_stored: ir.Model | None
     objective: Objective = field(init=False)
 
     @property
     def is_plain_gradient(self) -> bool:
-        return self.command == "grad" and not self.options["per_sample"]
+        return self.command in ("grad", "vjp") and not self.options["per_sample"]
+
+    @property
+    def is_one_backward_pass(self) -> bool:
+        return self.is_plain_gradient or self.command == "explain"
 
     @property
     def strategy(self) -> Strategy:

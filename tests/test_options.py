@@ -16,6 +16,7 @@ from tests.support.models import ROOT, linear
 ONLY_FLAGS = {"output", "verify", "json", "debug", "all"}
 ONLY_KEYWORDS = {"model", "derived", "state", "progress", "callees"}
 STORED = """
+    free_batch input dtype
     adapter lora_dropout lora_ranks
     add_dropout blank class_weights focal_gamma head head_from head_pooling rate_scale requantize teacher temperature
     accumulate allow_zero alpha amsgrad batchnorm betas callees centered checkpoint class_axis clip_norm compact_state
@@ -67,7 +68,7 @@ def test_the_stored_names_are_those_of_the_format():
     assert list(transform) == ["name", "options", "inputs", "outputs", "step", "terms", "edits"]
     assert (
         " ".join(transform["terms"][0])
-        == "class_axis target scores padding loss_model shared examples_axis lengths lesson"
+        == "class_axis target scores padding loss_model shared examples_axis lengths lesson classes"
     )
     assert " ".join(transform["step"]["examples"]) == "axes merged scalings doubt is_refuted interleaved"
     assert " ".join(transform["step"]) == (

@@ -12,7 +12,7 @@ from onnx_autodiff.options.tuning import DataOptions, EvaluateOptions, FinetuneO
 from ..options import FILE, flags_of, given, json_option
 from ..render import counted, print_heading, print_json, print_line, print_rows
 from ..training import progress_shown, reported_once, warnings_printed
-from .verify import print_report, verify_with_progress
+from .derive import verified
 
 if TYPE_CHECKING:
     from onnx_autodiff.tuning.job import Job
@@ -38,10 +38,7 @@ def finetune(context: click.Context, /, model: str, data: str, verify: bool, as_
         for note in job.notes:
             print_line(note, to_stderr=as_json)
         if verify:
-            report = verify_with_progress(job.subject.model, job.step, rules=options["rules"])
-            if report.status != "pass" and not as_json:
-                print_report(report)
-            report.raise_for_failure()
+            verified(job.subject.model, job.step, options["rules"], as_json=as_json)
 
     with reported_once(context) as rank, progress_shown() as progress:
         tuned = tune(model, data, given(options), progress, announce)

@@ -44,7 +44,9 @@ def verify(context: click.Context, /, model: Path, derived: Path | None, as_json
     context.exit({"pass": 0, "fail": VerificationError.exit_code}.get(report.status, InconclusiveError.exit_code))
 
 
-def verify_with_progress(model: ModelLike, derived: ModelLike | None, **options: Any) -> Report:
+def verify_with_progress(
+    model: ModelLike, derived: ModelLike | tuple[ModelLike, ModelLike] | None, **options: Any
+) -> Report:
     """`ad.verify`, with its progress and warnings on standard error."""
     import warnings
 

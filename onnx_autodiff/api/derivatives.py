@@ -7,6 +7,7 @@ from typing import Literal, Unpack, overload
 import onnx
 import onnx_ir as ir
 
+from onnx_autodiff.derivatives.halves import halves_of
 from onnx_autodiff.graph.load import ModelLike
 from onnx_autodiff.graph.proto import like
 from onnx_autodiff.options.declare import PathLike, declared, documented
@@ -16,7 +17,9 @@ from onnx_autodiff.options.transforms import (
     HvpOptions,
     JacobianOptions,
     JvpOptions,
+    LaplacianOptions,
     SplitOptions,
+    VjpOptions,
 )
 from onnx_autodiff.pipeline.commands import derived
 from onnx_autodiff.training.split import split_step
@@ -119,3 +122,37 @@ def hessian(model: ModelLike, **options: Unpack[HessianOptions]) -> object:
         AutodiffError: The file or an option is bad, or the derivative cannot be built. The message lists the causes.
     """
     return like(model, derived("hessian", model, options))
+
+
+@overload
+def laplacian(model: onnx.ModelProto, **options: Unpack[LaplacianOptions]) -> onnx.ModelProto: ...
+@overload
+def laplacian(model: PathLike | ir.Model, **options: Unpack[LaplacianOptions]) -> ir.Model: ...
+@documented(LaplacianOptions)
+def laplacian(model: ModelLike, **options: Unpack[LaplacianOptions]) -> object:
+    """A copy of `model` that also gives `y_laplacian_x`, the trace of the Hessian: one number, or one for each example.
+
+    Args:
+        model: A path, an `onnx_ir.Model`, or an `onnx.ModelProto`, for which a `ModelProto` is returned.
+
+    Raises:
+        AutodiffError: The file or an option is bad, or the derivative cannot be built. The message lists the causes.
+    """
+    return like(model, derived("laplacian", model, options))
+
+
+@overload
+def vjp(model: onnx.ModelProto, **options: Unpack[VjpOptions]) -> tuple[onnx.ModelProto, onnx.ModelProto]: ...
+@overload
+def vjp(model: PathLike | ir.Model, **options: Unpack[VjpOptions]) -> tuple[ir.Model, ir.Model]: ...
+@documented(VjpOptions)
+def vjp(model: ModelLike, **options: Unpack[VjpOptions]) -> object:
+    """A forward model with further outputs, and a backward model that takes those and the seeds, and gives gradients.
+
+    Args:
+        model: A path, an `onnx_ir.Model`, or an `onnx.ModelProto`, for which two `ModelProto`s are returned.
+
+    Raises:
+        AutodiffError: The file or an option is bad, or the derivative cannot be built. The message lists the causes.
+    """
+    return tuple(like(model, half) for half in halves_of(derived("vjp", model, options)))

@@ -61,9 +61,13 @@ class ImageEncoder(Encoder[Source]):
             raise (error if source == row.place else FileError(f"{row.place}: {error}")) from error
         return source
 
+    def pixels(self, item: Source) -> Array:
+        """As the model sees them, but not yet scaled, and with their channels last."""
+        return np.atleast_3d(_fitted(_decoded(item, self._channels), self.recipe))
+
     def arrays(self, items: Sequence[Source]) -> dict[str, Array]:
         recipe = self.recipe
-        pixels = np.stack([np.atleast_3d(_fitted(_decoded(item, self._channels), recipe)) for item in items])
+        pixels = np.stack([self.pixels(item) for item in items])
         pixels = pixels if self._is_channels_last else np.ascontiguousarray(pixels.transpose(0, 3, 1, 2))
         shape = (-1,) if self._is_channels_last else (-1, 1, 1)
         mean, deviation = (np.array(x, np.float32).reshape(shape) for x in (recipe.mean, recipe.deviation))

@@ -97,6 +97,10 @@ class TextEncoder(Encoder[Tokens]):
         starts = [-1 if word in (None, before) else word for before, word in zip([None, *words], words)]
         return Tokens(encoding.ids, encoding.type_ids, starts)
 
+    def spelled(self, item: Tokens) -> list[str]:
+        """As the vocabulary has them."""
+        return [self._tokenizer.id_to_token(token) for token in item.ids]
+
     def bare_ids(self, text: str) -> list[int]:
         """Without the tokens that start and end a text."""
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)

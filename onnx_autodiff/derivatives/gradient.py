@@ -38,7 +38,7 @@ def add_gradients(engine: Differentiator, program: Program, analysis: Analysis) 
 
 def seeds_of(program: Program, scale: Tensor | None = None) -> list[tuple[ir.Value, Tensor]]:
     """A loss starts from `scale`, or from 1. Any other result takes a new input."""
-    of, is_named = program.objective.of, bool(program.options["of"])
+    of, is_named = program.objective.of, bool(program.options["of"]) or program.command == "vjp"
 
     def seed(y: ir.Value) -> Tensor:
         current_builder().work_for(name_of(y), "grad")

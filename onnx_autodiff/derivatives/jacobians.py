@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -49,6 +49,26 @@ class Jacobians:
         rows = {y: self._sweeps(self._engine.sweep, y, self._xs) for y in self._ys}
         return {(y, x): self._block(y, x, rows[y].get(x), is_by_rows=True) for y in self._ys for x in self._xs}
 
+    def diagonal(self, y: ir.Value, x: ir.Value) -> Tensor:
+        """For a `y` that is shaped as `x`. It is `[elements, examples]`, or `[elements]` without a batch."""
+        axis = self._batch_axes.get(x)
+
+        def own_element(tangent: Tensor, is_seeded: Tensor) -> Tensor:
+            picked = op.Where(is_seeded, tangent, 0)
+            rows = picked if axis is None else move_axis(picked, axis, 0)
+            return op.ReduceSum(reshape(rows, self._batch(x), self._count(x)), [-1], keepdims=0)
+
+        sizes, stacks = (
+            vector(self._count(x), self._batch(x)),
+            self._sweeps(ForwardSweep(self._engine), x, [y], own_element),
+        )
+        return op.Reshape(stacks[y], sizes, allowzero=1) if stacks else full(sizes, 0, Tensor(x).dtype)
+
+    def laid_out_as(self, x: ir.Value, diagonal: Tensor) -> Tensor:
+        if not self._batch_axes:
+            return reshape(diagonal, self._sizes(x))
+        return move_axis(reshape(transpose(diagonal, [1, 0]), self._batch(x), self._sizes(x)), 0, self._batch_axes[x])
+
     def auto(self) -> Blocks:
         """The mode with fewer sweeps. Where only a run can tell, both are written."""
         columns, rows = (op.ReduceSum(vector(*map(self._count, side))) for side in (self._xs, self._ys))
@@ -67,8 +87,17 @@ class Jacobians:
         )
         return dict(zip(pairs, blocks))
 
-    def _sweeps(self, sweep: Pass, seeded: ir.Value, read: Sequence[ir.Value]) -> dict[ir.Value, Tensor]:
-        """For each value of `read` that is reached, what each element of `seeded` gives for it, stacked."""
+    def _sweeps(
+        self,
+        sweep: Pass,
+        seeded: ir.Value,
+        read: Sequence[ir.Value],
+        cut: Callable[[Tensor, Tensor], Tensor] | None = None,
+    ) -> dict[ir.Value, Tensor]:
+        """For each value of `read` that is reached, what each element of `seeded` gives for it, stacked.
+
+        `cut` takes such a result and the mask of the seeded element, and gives what to keep of it.
+        """
         model, like, axis = self._engine.model, Tensor(seeded), self._batch_axes.get(seeded)
         if seeded not in self._engine.activity:
             return {}
@@ -80,6 +109,8 @@ class Jacobians:
         def step(i: Tensor) -> list[Tensor]:
             results = sweep(model.graph, [(seeded, op.Equal(numbers, i).cast(like.dtype))])
             reached.extend(value for value in read if value in results)
+            if cut is not None and reached:
+                return [cut(results[value], op.Equal(numbers, i)) for value in reached]
             rows = [move_axis(results[v], self._batch_axes[v], 0) if self._batch_axes else results[v] for v in reached]
             return rows or [i]  # A Loop needs an output.
 

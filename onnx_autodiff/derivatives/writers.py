@@ -13,7 +13,7 @@ from onnx_autodiff.derivatives.gradient import seeds_of
 from onnx_autodiff.derivatives.jacobians import Jacobians
 from onnx_autodiff.derivatives.per_sample import per_sample_gradients
 from onnx_autodiff.emit.builder import Builder, current_builder
-from onnx_autodiff.emit.tensor import Tensor
+from onnx_autodiff.emit.tensor import Tensor, op
 from onnx_autodiff.engine import cotangents, diagnosis
 from onnx_autodiff.engine.activity import expand_active
 from onnx_autodiff.engine.differentiator import Differentiator
@@ -111,18 +111,33 @@ def _write_jacobian(job: Job) -> None:
 
 
 def _write_hessian(job: Job) -> None:
-    """The Jacobian of the gradient, in forward mode."""
+    """The Jacobian of the gradient, in forward mode. For its diagonal or its trace, each sweep leaves one number."""
     xs = job.wrt
     axes, gradients = job.batch_axes(xs), job.gradients(apart=True)
     # Two inputs may share one gradient, and yet not the axis of their examples.
     gradients = [[current_builder().copy(g) for g in group] for group in gradients]
     axes |= {g: axes[x] for group in gradients for g, x in zip(group, xs) if axes}
     flat = [g for group in gradients for g in group]
-    blocks = Jacobians(job.engine(flat, sparse_seeds=True), flat, xs, axes).forward()
+    jacobians = Jacobians(job.engine(flat, sparse_seeds=True), flat, xs, axes)
+    if job.program.command == "laplacian" or job.program.options["diagonal"]:
+        for y, group in zip(job.of, gradients):
+            for g, x in zip(group, xs):
+                _add_diagonal(job, jacobians, y, x, jacobians.diagonal(g, x))
+        return
+    blocks = jacobians.forward()
     for y, group in zip(job.of, gradients):
         for (g, a), b in itertools.product(zip(group, xs), xs):
             name = f"{y.name}_hessian_{a.name}" if a is b else f"{y.name}_hessian_{a.name}_{b.name}"
             job.add_block(name, blocks[g, b], Role.HESSIAN, y, a, b)
+
+
+def _add_diagonal(job: Job, jacobians: Jacobians, y: ir.Value, x: ir.Value, diagonal: Tensor) -> None:
+    if job.program.command == "laplacian":
+        role, result, hint = Role.LAPLACIAN, op.ReduceSum(diagonal, [0], keepdims=0), None
+    else:
+        role, result, hint = Role.HESSIAN, jacobians.laid_out_as(x, diagonal), x.shape
+    name = f"{y.name}_{role}_{x.name}"
+    job.program.interface.add_output(name, result, role, name_of(y), rank_hint=hint, by=(name_of(x),))
 
 
 def _write_per_sample(job: Job) -> None:
@@ -140,4 +155,5 @@ _WRITERS: dict[str, Callable[[Job], None]] = {
     "hvp": _write_hvp,
     "jacobian": _write_jacobian,
     "hessian": _write_hessian,
+    "laplacian": _write_hessian,
 }

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from onnx_autodiff.emit.builder import current_builder
+from onnx_autodiff.emit.tensor import Tensor
 from onnx_autodiff.engine.activity import Activity
 from onnx_autodiff.engine.backward import Backward, create_backward
 from onnx_autodiff.engine.diagnosis import refused
@@ -85,3 +87,10 @@ class Differentiator:
         except CannotSave as error:
             remedy = f"Use --stitch {Strategy.SAFE_ADD_FWD_OUTPUTS}, which recomputes what it cannot save"
             raise NotDifferentiableError([refused(node, self.model, str(error), remedy)]) from error
+
+
+def gradients_by(wrt: Iterable[ir.Value], seeds: Sequence[tuple[ir.Value, Tensor]]) -> dict[ir.Value, Tensor]:
+    """A backward pass through the graph that is being built. What it passes must be known to have rules."""
+    builder = current_builder()
+    activity = Activity(builder.model, builder.graph, wrt, [y for y, _ in seeds])
+    return Differentiator(activity, Strategy.SAFE_ADD_FWD_OUTPUTS).sweep(builder.graph, seeds)

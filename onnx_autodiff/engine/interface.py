@@ -17,9 +17,9 @@ from onnx_autodiff.graph.edit import forget_numbers
 from onnx_autodiff.graph.manifest import Port, Role
 from onnx_autodiff.graph.names import Namespace
 from onnx_autodiff.graph.scopes import name_of
-from onnx_autodiff.graph.tensors import stored_tensor
+from onnx_autodiff.graph.tensors import Array, stored_tensor
 from onnx_autodiff.passes.declare import declare
-from onnx_autodiff.shapes.facts import Facts, Kind, facts_of
+from onnx_autodiff.shapes.facts import Facts, Kind, facts_of, unknown_shape
 
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
@@ -44,6 +44,14 @@ class Interface:
         self._graph.inputs.append(value)
         self.inputs.append(Port(name_of(value), role, of or name))
         return Tensor(value)
+
+    def add_optional_input(self, name: str, default: Array, role: Role, of: str = "") -> Tensor:
+        """It has the rank of its `default`, and any sizes."""
+        tensor = ir.tensor(default)
+        fed = self.add_input(name, Facts(tensor.dtype, unknown_shape(default.ndim)), role, of)
+        fed.value.const_value = tensor
+        self._graph.register_initializer(fed.value)
+        return fed
 
     def add_sized_input(
         self, name: str, facts: Facts, sizes: Tensor, role: Role, of: str, rank_hint: ir.Shape | None

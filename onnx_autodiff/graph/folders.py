@@ -29,7 +29,7 @@ def chosen_file(names: Collection[str], file: str | None, subject: object) -> st
         raise FileError(f"{subject} holds no ONNX file. Choose a model that has one, or export one with Optimum.")
     whole = [name for name in sorted(names) if {*names} == {name, *parts_of(name, names)}]
     if file or not whole:
-        raise UsageError(f"{subject} has no {wanted[0]}. Choose one of {', '.join(sorted(names))}, as with --file.")
+        raise UsageError(f"{subject} has no {wanted[0]}. Name one of {', '.join(sorted(names))}, as with --file.")
     return whole[0]
 
 

@@ -38,6 +38,12 @@ class Role(StrEnum):
     HVP = "hvp"
     JACOBIAN = "jacobian"
     HESSIAN = "hessian"
+    LAPLACIAN = "laplacian"
+    SAVED = "saved"
+    CLASS_INDEX = "class index"
+    BASELINE = "baseline"
+    ATTRIBUTION = "attribution"
+    GAP = "attribution gap"
 
 
 STATE_ROLES = (Role.WEIGHT, Role.STATISTIC, Role.OPTIMIZER, Role.CONSTANT)

@@ -14,6 +14,9 @@ TRANSPOSED = "onnx_autodiff.transposed"  # On a node whose output is a value of 
 # In a node's meta
 HARMLESS = "onnx_autodiff.harmless"  # On an If both of whose branches can run, and give values of the same shapes
 
+# In a model's meta
+RETYPED = "onnx_autodiff.retyped"  # The type that all its floats were given
+
 # In a value's meta, until the model is converted
 TAPE = "onnx_autodiff.tape"  # On a body's input that collects a value of every trip
 GRADIENT_OF = "onnx_autodiff.gradient_of"  # On a new output, which an Identity makes: the forward value

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, TypedDict
 
 from onnx_autodiff.options.declare import COUNT, NOT_NEGATIVE, POSITIVE, WHOLE, Option, PathLike, Settings, between
-from onnx_autodiff.options.transforms import GradOptions
+from onnx_autodiff.options.transforms import GradOptions, VjpOptions
 
 CPU = "CPUExecutionProvider"
 
@@ -16,6 +16,12 @@ DataLike = PathLike | Arrays | Iterable[Arrays]
 class ProviderOptions(TypedDict, total=False):
     provider: Annotated[str, Option("The onnxruntime execution provider.", "NAME", default=CPU)]
     provider_option: Annotated[Settings, Option("An option of that provider, such as device_id=1.", "KEY=VALUE")]
+
+
+class FunctionOptions(VjpOptions, total=False):
+    """The keywords of `Function`, and of the bridges to PyTorch and JAX."""
+
+    threads: Annotated[int | None, Option("The number of threads. Default: all cores.", limit=between(1, 4096))]
 
 
 class TrainerOptions(ProviderOptions, total=False):

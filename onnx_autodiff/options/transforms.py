@@ -24,10 +24,15 @@ from onnx_autodiff.options.optimizers import AN_OPTIMIZER, OptimizerOptions, che
 from onnx_autodiff.options.strategy import Strategy
 
 TARGETS = ("onnxruntime", "webgpu", "openvino", "popart")  # Each is a folder in targets/. The first is the default.
+METHODS = ("gradient", "gradcam", "integrated-gradients", "smoothgrad", "gradient-shap")
+GRADIENT, GRADCAM, INTEGRATED, SMOOTHGRAD, SHAP = METHODS
 
 _SHARE = Limit("more than 0 and less than 1", lambda share: 0 < share < 1)
 _A_HEAD = Need("head", "--head. Give the number of outputs, or leave the option out")
 _ADAPTERS = Need("lora", "--lora. Name the weights to adapt, or leave the option out")
+_StraightThrough = Annotated[
+    bool, Option("Let rounding, signs and quantizing pass the gradient on.", stored="straight_through")
+]
 
 
 class TargetOptions(TypedDict, total=False):
@@ -45,6 +50,18 @@ class SourceOptions(TargetOptions, total=False):
     ]
     dim: Annotated[Sizes, Option("Fix a symbolic size.", "NAME=N", stored="dim")]
     input_shape: Annotated[Shapes, Option("Fix an input's shape.", "NAME:2,3", stored="input_shape")]
+    free_batch: Annotated[bool, Option("Make a batch of a fixed size symbolic.", stored="free_batch")]
+    input: Annotated[
+        Sequence[str], Option("Cut the graph here: this inner value becomes an input.", "VALUE", stored="input")
+    ]
+    dtype: Annotated[
+        str | None,
+        Option(
+            "Compute in this type. Default: as the file does.",
+            choices=("float64", "float32"),
+            stored="dtype",
+        ),
+    ]
     rules: Annotated[
         Sequence[PathLike],
         Option("Run this file, which registers rules with ad.gradient_rule.", "FILE.py", stored="rules"),
@@ -66,8 +83,8 @@ class _SelectionOptions(TypedDict, total=False):
     wrt: Annotated[
         Sequence[str],
         Option(
-            "Differentiate by these weights, inputs or inner values. Default: @weights for grad, if the model has "
-            "any, and otherwise @inputs.",
+            "Differentiate by these weights, inputs or inner values. Default: @weights for grad and vjp, if the model "
+            "has any, and otherwise @inputs.",
             "SELECTOR",
             stored="wrt",
         ),
@@ -84,9 +101,7 @@ class _SelectionOptions(TypedDict, total=False):
     allow_zero: Annotated[
         bool, Option("Give zeros for a named --wrt that no gradient reaches, instead of refusing.", stored="allow_zero")
     ]
-    straight_through: Annotated[
-        bool, Option("Let rounding and quantizing pass the gradient on.", stored="straight_through")
-    ]
+    straight_through: _StraightThrough
     weights: Annotated[
         str | None,
         Option(
@@ -106,7 +121,17 @@ class _SelectionOptions(TypedDict, total=False):
     ]
 
 
-class _EditOptions(TypedDict, total=False):
+class TyingOptions(TypedDict, total=False):
+    untie: Annotated[
+        Sequence[str], Option("Give each reader of these weights its own copy.", "SELECTOR", stored="untie")
+    ]
+    tie: Annotated[
+        Sequence[str],
+        Option("Keep these weights shared, though the exporter may have merged them.", "SELECTOR", stored="tie"),
+    ]
+
+
+class _EditOptions(TyingOptions, total=False):
     head: Annotated[
         int | None,
         Option("End in a fresh linear layer of N outputs, called logits.", limit=between(1, 2**24), stored="head"),
@@ -140,13 +165,6 @@ class _EditOptions(TypedDict, total=False):
     ]
     requantize: Annotated[
         bool, Option("Train 8-bit weights too, as floats that export rounds again.", stored="requantize")
-    ]
-    untie: Annotated[
-        Sequence[str], Option("Give each reader of these weights its own copy.", "SELECTOR", stored="untie")
-    ]
-    tie: Annotated[
-        Sequence[str],
-        Option("Keep these weights shared, though the exporter may have merged them.", "SELECTOR", stored="tie"),
     ]
     lora: Annotated[
         Sequence[str], Option("Train low-rank adapters on these weights, which stay frozen.", "SELECTOR", stored="lora")
@@ -203,13 +221,17 @@ class JacobianOptions(JvpOptions, _BatchedOptions, total=False):
     ]
 
 
-class HessianOptions(HvpOptions, _BatchedOptions, total=False):
+class LaplacianOptions(HvpOptions, _BatchedOptions, total=False):
+    """The keywords of `laplacian`."""
+
+
+class HessianOptions(LaplacianOptions, total=False):
     """The keywords of `hessian`."""
 
+    diagonal: Annotated[bool, Option("Give only the diagonal, shaped as the value.", stored="diagonal")]
 
-class GradOptions(HvpOptions, OptimizerOptions, _EditOptions, CalleeOptions, total=False):
-    """The keywords of `grad` and `inspect`."""
 
+class _CheckpointOptions(TypedDict, total=False):
     checkpoint: Annotated[
         Sequence[str],
         Option(
@@ -218,6 +240,39 @@ class GradOptions(HvpOptions, OptimizerOptions, _EditOptions, CalleeOptions, tot
             stored="checkpoint",
         ),
     ]
+
+
+class VjpOptions(JvpOptions, _CheckpointOptions, TyingOptions, CalleeOptions, total=False):
+    """The keywords of `vjp`."""
+
+
+class ExplainOptions(SourceOptions, total=False):
+    """What the model that `explain` writes follows from."""
+
+    method: Annotated[str, Option("How to attribute.", default=INTEGRATED, choices=METHODS, stored="method")]
+    steps: Annotated[
+        int, Option("The points on a path, or the noisy samples.", default=32, limit=between(1, 4096), stored="steps")
+    ]
+    noise: Annotated[
+        float | None,
+        Option(
+            "The noise's deviation, as a share of each example's range. Default: 0.15 for smoothgrad, and else 0.",
+            limit=NOT_NEGATIVE,
+            stored="noise",
+        ),
+    ]
+    layer: Annotated[str | None, Option("The feature map of gradcam. Default: the last.", "VALUE", stored="layer")]
+    wrt: Annotated[
+        Sequence[str],
+        Option("Attribute to these. Default: the float inputs and the token ids.", "SELECTOR", stored="wrt"),
+    ]
+    of: Annotated[Sequence[str], Option("The scores to explain. Default: the logits.", "NAME", stored="of")]
+    straight_through: _StraightThrough
+
+
+class GradOptions(HvpOptions, OptimizerOptions, _EditOptions, _CheckpointOptions, CalleeOptions, total=False):
+    """The keywords of `grad` and `inspect`."""
+
     per_sample: Annotated[bool, Option("Give each example's gradient, along a leading axis.", stored="per_sample")]
     compact_state: Annotated[
         bool,
@@ -231,7 +286,7 @@ class SplitOptions(GradOptions, total=False):
     split: Annotated[bool, Option("Give a step as two models: the gradient, and the update (<stem>.update.onnx).")]
 
 
-class Options(GradOptions, JacobianOptions, total=False):
+class Options(ExplainOptions, GradOptions, JacobianOptions, HessianOptions, total=False):
     """What the stages read. Every key is present, whichever of them the command takes."""
 
 
@@ -268,6 +323,9 @@ TAKEN_BY: dict[str, type] = {
     "hvp": HvpOptions,
     "jacobian": JacobianOptions,
     "hessian": HessianOptions,
+    "laplacian": LaplacianOptions,
+    "vjp": VjpOptions,
+    "explain": ExplainOptions,
 }
 
 
@@ -292,10 +350,25 @@ def options_for(command: str, given: Mapping[str, object]) -> Options:
         if options["dropout"] == "off":
             raise UsageError(f"{flag(name)} does not go with --dropout off. Leave out one or the other.")
         options["dropout"] = "on"
+    if command == "explain":
+        options["dropout"] = "off"
+        _check_method(options)
     options["straight_through"] |= options["requantize"]
-    if command != "grad":
+    if command not in ("grad", "vjp", "explain"):
         options["wrt"] = options["wrt"] or ("@inputs",)
     return options
+
+
+def _check_method(options: Options) -> None:
+    for name, methods in (
+        ("layer", [GRADCAM]),
+        ("noise", [SMOOTHGRAD, SHAP]),
+        ("steps", [INTEGRATED, SMOOTHGRAD, SHAP]),
+    ):
+        if options.get(name) != declared(Options)[name].default and options["method"] not in methods:
+            raise UsageError(f"{flag(name)} applies only to --method {' or '.join(methods)}. Leave it out.")
+    if options["noise"] is None:
+        options["noise"] = 0.15 * (options["method"] == SMOOTHGRAD)
 
 
 def to_stored(command: str, options: Mapping[str, object]) -> dict[str, Any]:

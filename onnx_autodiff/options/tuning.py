@@ -6,7 +6,7 @@ from typing import Annotated, TypedDict
 
 from onnx_autodiff.options.declare import COUNT, NOT_NEGATIVE, WHOLE, Limit, Option, PathLike, Settings, between
 from onnx_autodiff.options.running import LoopOptions, ProviderOptions, TrainerOptions
-from onnx_autodiff.options.transforms import GradOptions
+from onnx_autodiff.options.transforms import ExplainOptions, GradOptions
 
 TASKS = ("classify", "regress", "embed", "tag", "causal-lm", "seq2seq", "distill")
 CLASSIFY, REGRESS, EMBED, TAG, CAUSAL_LM, SEQ2SEQ, DISTILL = TASKS
@@ -20,11 +20,35 @@ def _is_encoding(name: str) -> bool:
     return False
 
 
-class DataOptions(TypedDict, total=False):
-    task: Annotated[str | None, Option("What the model should do. Default: as the data shows.", choices=TASKS)]
+class _FolderOptions(TypedDict, total=False):
     file: Annotated[
         str | None, Option("Which ONNX file of the folder. Default: model.onnx, or else the decoder.", "NAME")
     ]
+    normalize: Annotated[
+        str | None,
+        Option("How pixels are scaled: imagenet, unit, symmetric, none, or as in 0.13/0.31.", "NAME|MEAN/STD"),
+    ]
+    image_size: Annotated[
+        int | None, Option("The side of an image. Default: the model's, or 224.", limit=between(1, 8192))
+    ]
+
+
+class ShowingOptions(ExplainOptions, _FolderOptions, total=False):
+    """The keywords of `explain` beside an image or a text."""
+
+    class_index: Annotated[int | None, Option("The class to explain there. Default: the predicted one.", limit=WHOLE)]
+    plot: Annotated[PathLike | None, Option("Draw the attribution over the image.", "FILE.png")]
+
+
+class ExampleOptions(ShowingOptions, total=False):
+    """These are apart, since they decide the type of `explain`'s result."""
+
+    image: Annotated[PathLike | None, Option("Also run the written model on this picture.", "FILE")]
+    text: Annotated[str | None, Option("Also run it on this text, and colour the tokens.", "TEXT")]
+
+
+class DataOptions(_FolderOptions, total=False):
+    task: Annotated[str | None, Option("What the model should do. Default: as the data shows.", choices=TASKS)]
     column: Annotated[Settings, Option("The column that has this role, such as text=body.", "ROLE=NAME")]
     encoding: Annotated[
         str | None,
@@ -36,13 +60,6 @@ class DataOptions(TypedDict, total=False):
         int | None, Option("The most tokens of a text. Default: the model's limit.", limit=between(4, 10**6))
     ]
     language: Annotated[str | None, Option("The one that is spoken in the recordings, such as en.", "CODE")]
-    normalize: Annotated[
-        str | None,
-        Option("How pixels are scaled: imagenet, unit, symmetric, none, or as in 0.13/0.31.", "NAME|MEAN/STD"),
-    ]
-    image_size: Annotated[
-        int | None, Option("The side of an image. Default: the model's, or 224.", limit=between(1, 8192))
-    ]
     batch_size: Annotated[int | None, Option("Examples in a step. Default: as fits the model.", limit=COUNT)]
 
 

@@ -92,7 +92,7 @@ def _simplify(program: Program, named: set[ir.Value]) -> None:
     custom = [node for node in all_nodes(model) if has_own_rule(node)] if program.rules else []
     pinned = named.union(value for node in custom for value in node.outputs)
     smooth_cancelling_pairs(model, pinned)
-    if program.is_plain_gradient:  # The rule for a whole layer gives first derivatives in reverse mode alone.
+    if program.is_one_backward_pass:  # The rule for a whole layer gives first derivatives in reverse mode alone.
         recognise_layers(model, pinned)
 
 

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
+from onnx_autodiff.derivatives.attribution import add_attributions
+from onnx_autodiff.derivatives.explained import aim
 from onnx_autodiff.derivatives.gradient import add_gradients, seeds_of
 from onnx_autodiff.derivatives.writers import write_derivative
 from onnx_autodiff.edits.choose import edit
@@ -36,9 +38,14 @@ def derive(command: str, source: ModelLike, keywords: Mapping[str, object]) -> t
     options = options_for(command, keywords)
     with blaming_damage(source):
         program = prepare(edit(source, options), options, command)
+        explained = aim(program) if command == "explain" else None
         add_objective(program)
         draft = Draft.of(program, analyse(program))
-        write_neutral_graph(draft)
+        if explained is None:
+            write_neutral_graph(draft)
+        else:
+            draft.summary.notes.extend(explained.notes)
+            add_attributions(program, explained)
         return finish(draft)
 
 
@@ -83,7 +90,8 @@ def _add_ports(draft: Draft) -> None:
 
 def _differentiate(draft: Draft) -> dict[ir.Value, Tensor]:
     program, analysis, step = draft.program, draft.analysis, draft.step
-    engine = Differentiator(analysis.activity, program.strategy)
+    may_lack_seeds = program.command == "vjp" and len(program.objective.of) > 1  # The caller then feeds zeros.
+    engine = Differentiator(analysis.activity, program.strategy, sparse_seeds=may_lack_seeds)
     if step is None:
         gradients = add_gradients(engine, program, analysis)
     else:

@@ -15,6 +15,7 @@ from onnx_autodiff.graph.edit import copy_model
 from onnx_autodiff.graph.load import note_sources
 from onnx_autodiff.graph.schemas import plan_opset, written_opset
 from onnx_autodiff.options.transforms import Options
+from onnx_autodiff.pipeline.recasting import RECASTING, recast
 from onnx_autodiff.prepare.pipeline import prepare_in_place
 from onnx_autodiff.prepare.select import Catalogue
 from onnx_autodiff.prepare.straight_through import pass_straight_through
@@ -38,8 +39,12 @@ def prepare(edited: Edited, options: Options, command: str = "grad", *, for_refe
     if target.opset is not None and options["opset"] not in (None, target.opset):
         raise UsageError(f"{target.title} takes only opset {target.opset}. Leave out --opset.")
     plan_opset(edited.model, target.opset or options["opset"], target.newest_opset)
-    model = prepare_in_place(edited.model, options["dim"], options["input_shape"])
-    if not target.carries_sequences or written_opset(model) < _LOOPS_CARRY_SEQUENCES:
+    is_recast = any(map(options.get, RECASTING))
+    model = prepare_in_place(edited.model, *(() if is_recast else (options["dim"], options["input_shape"])))
+    as_stored = copy_model(model) if is_recast and options["optimizer"] else None
+    if is_recast:
+        recast(model, options)
+    if command == "vjp" or not target.carries_sequences or written_opset(model) < _LOOPS_CARRY_SEQUENCES:
         model.meta[FLAT_TAPES] = True
     note_sources(model, options["rules"])
     if not for_reference:
@@ -51,7 +56,19 @@ def prepare(edited: Edited, options: Options, command: str = "grad", *, for_refe
     interface = Interface(model)
     variables = Variables(interface, model.graph.initializers.values())
     mode = Mode(model, variables, options)
-    return Program(command, model, options, target, edited, rules, interface, variables, mode, for_inference)
+    return Program(
+        command,
+        model,
+        options,
+        target,
+        edited,
+        rules,
+        interface,
+        variables,
+        mode,
+        for_inference,
+        as_stored or for_inference,
+    )
 
 
 def add_objective(program: Program) -> None:

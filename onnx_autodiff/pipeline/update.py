@@ -40,8 +40,8 @@ class Step:
 
     def __init__(self, program: Program, analysis: Analysis) -> None:
         self._program, source = program, program.for_inference
-        assert source is not None
-        self._fingerprint, self._structure = fingerprint(source), structure(source)
+        assert source is not None and program.as_stored is not None
+        self._fingerprint, self._structure = fingerprint(program.as_stored), structure(source)
         self._examples = examples_of(source, program.objective.terms, program.options)
         order = in_order_of_use(program.model.graph, analysis.wrt)
         weights = program.variables.of_stored(analysis.wrt, Role.WEIGHT)

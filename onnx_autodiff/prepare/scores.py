@@ -92,6 +92,8 @@ def _fact(model: ir.Model, sign: Callable[[ir.Value], Sign], place: Place) -> Ge
     operator, inputs = operator_name(node), [(x, calls) for x in node.inputs if x is not None]
     if operator in _SOURCES:
         return _Fact(Scores.PROBABILITIES if ONE_OF_SEVERAL in node.meta else _SOURCES[operator])
+    if operator == "ai.onnx.ml.SVMClassifier" and node.attributes.get_floats("prob_a"):
+        return _Fact(Scores.PROBABILITIES)
     if operator == "LogSoftmax":
         return _LOGARITHMS
     if operator in ("Tanh", "Erf", "Softsign"):

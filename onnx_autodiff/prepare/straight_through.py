@@ -50,7 +50,7 @@ def pass_straight_through(model: ir.Model) -> None:
 def _cross(n: Call, twins: dict[ir.Value, Tensor]) -> None:
     operator, x = operator_name(n.node), Operands(n, twins)
     reads_twin = any(value in twins for value in n.node.inputs)
-    if operator == "Round" and not is_ours(n.node):
+    if operator in ("Round", "Sign") and not is_ours(n.node):
         _differentiate_as(n.output, n.inputs[0])
     elif operator == "DynamicQuantizeLinear" and n.node.outputs[0].uses():
         _dynamic(n, twins)

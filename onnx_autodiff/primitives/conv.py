@@ -105,7 +105,7 @@ def _grouped_im2col(n: Call) -> Tensor:
     g, x, windows, sizes = operands_of(n)
     groups, filters, channels, taps = windows.group, sizes[:1], sizes[1:2], product(sizes[2:])
     rows = _pixel_rows(g)
-    patches = reshape(_patches(x, g, windows, sizes[2:]), dim(rows, 0), taps, groups, channels)
+    patches = reshape(patches_of(x, g, windows, sizes[2:]), dim(rows, 0), taps, groups, channels)
     by_group = reshape(transpose(patches, [2, 0, 1, 3]), groups, dim(rows, 0), taps * channels)
     grad = transpose(reshape(rows, dim(rows, 0), groups, filters // groups), [1, 2, 0]) @ by_group
     return _channels_before_taps(grad, sizes)
@@ -117,7 +117,7 @@ def _im2col(n: Call) -> Tensor | None:
     if windows.group != 1:
         return None
     rows = _pixel_rows(g)
-    patches = reshape(_patches(x, g, windows, sizes[2:]), dim(rows, 0), product(sizes[1:]))
+    patches = reshape(patches_of(x, g, windows, sizes[2:]), dim(rows, 0), product(sizes[1:]))
     return _channels_before_taps(op.Gemm(rows, patches, transA=1), sizes)
 
 
@@ -126,7 +126,7 @@ def _depthwise(n: Call) -> Tensor | None:
     g, x, windows, sizes = operands_of(n)
     if sizes[:2].numbers != [windows.group, 1]:
         return None
-    products = _patches(x, g, windows, sizes[2:]) * op.Unsqueeze(_pixel_rows(g), [1])
+    products = patches_of(x, g, windows, sizes[2:]) * op.Unsqueeze(_pixel_rows(g), [1])
     return reshape(transpose(op.ReduceSum(products, [0], keepdims=0), [1, 0]), sizes)
 
 
@@ -136,7 +136,7 @@ def _pixel_rows(image: Tensor) -> Tensor:
     return reshape(move_axis(flat, 1, 2), dim(image, 0) * count(image, 2), dim(image, 1))
 
 
-def _patches(x: Tensor, g: Tensor, windows: Windows, kernel: Tensor) -> Tensor:
+def patches_of(x: Tensor, g: Tensor, windows: Windows, kernel: Tensor) -> Tensor:
     """[examples * windows, taps, channels]: one Gather of whole rows, from the image with its channels last."""
     counts, rank = shape_of(g, 2), len(windows.axes)
     image = windows.padded(x, counts, kernel)

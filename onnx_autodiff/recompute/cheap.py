@@ -12,13 +12,14 @@ from enum import Enum, auto
 import onnx_ir as ir
 
 from onnx_autodiff.graph.schemas import PRIVATE_DOMAIN
-from onnx_autodiff.graph.scopes import operator_name
+from onnx_autodiff.graph.scopes import behind, made_by, operator_name
 from onnx_autodiff.graph.traits import VIEWS
 from onnx_autodiff.recompute.sizes import typical_bytes
 
 _PRODUCTS = frozenset(["MatMul", "Gemm", f"{PRIVATE_DOMAIN}.Attend"])
+_SILU = f"{PRIVATE_DOMAIN}.SelfGated"
 _QUICK = VIEWS | {
-    *("Transpose", "Cast", "Add", "Sub", "Mul", "Div", "Where", "IsNaN", "Dropout", "Gelu", "Softmax"),
+    *("Transpose", "Cast", "Add", "Sub", "Mul", "Div", "Where", "IsNaN", "Dropout", "Gelu", "Softmax", _SILU),
     *("LayerNormalization", "RMSNormalization", f"{PRIVATE_DOMAIN}.OverRootMeanSquare"),
 }
 _SMALLEST_BYTES = 1 << 18  # Below that, the added nodes cost more than the memory is worth.
@@ -27,8 +28,18 @@ _LEAST_GAIN = 4
 
 
 def large_operands(nodes: Iterable[ir.Node]) -> list[ir.Value]:
-    operands = (value for node in nodes if operator_name(node) in _PRODUCTS for value in node.inputs if value)
+    """And the gates of gated MLPs, each of which comes with its Sigmoid."""
+    operands = (
+        value
+        for node in nodes
+        for value in node.inputs
+        if value and (operator_name(node) in _PRODUCTS or (node.op_type == "Mul" and _is_gate(value)))
+    )
     return [value for value in dict.fromkeys(operands) if value.producer() and typical_bytes(value) >= _SMALLEST_BYTES]
+
+
+def _is_gate(value: ir.Value) -> bool:
+    return made_by(behind(value), _SILU) is not None
 
 
 class CheapValues:
@@ -45,7 +56,7 @@ class CheapValues:
             gain = sum(map(typical_bytes, steps & self._kept))
             # What several layers read, such as a mask, is kept once for them all.
             cost = sum(typical_bytes(value) / max(len(value.uses()), 1) for value in sources - self._kept)
-            if gain > _LEAST_GAIN * cost and len(steps) <= _MOST_STEPS:
+            if gain > (1 if _is_gate(operand) else _LEAST_GAIN) * cost and len(steps) <= _MOST_STEPS:
                 dropped |= steps
                 self._kept -= steps
                 self._kept |= sources
@@ -70,8 +81,10 @@ class CheapValues:
 
     def _is_step(self, value: ir.Value, node: ir.Node, place: _Place) -> bool:
         operator = operator_name(node)
+        if place is _Place.GATE:
+            return operator == "Sigmoid"
         if value in self._kept and place is not _Place.OPERAND:
-            return operator == "Softmax"
+            return operator in ("Softmax", _SILU)
         if operator == "MatMul":
             return place is _Place.SCORES and all(x in self._computed for x in node.inputs)
         return operator in _QUICK
@@ -82,9 +95,12 @@ class _Place(Enum):
 
     OPERAND = auto()  # It is the operand, or what that is a view of.
     SCORES = auto()  # It leads to a Softmax, so a product of queries and keys may make it.
+    GATE = auto()  # A SiLU is made from it.
     OTHER = auto()
 
     def before(self, node: ir.Node) -> _Place:
+        if self is _Place.GATE or operator_name(node) == _SILU:
+            return _Place.GATE
         if node.op_type == "Softmax":
             return _Place.SCORES
         return self if node.op_type in VIEWS or (self is _Place.SCORES and node.op_type != "MatMul") else _Place.OTHER

@@ -16,11 +16,9 @@ from onnx_autodiff.emit.control import loop
 from onnx_autodiff.emit.rewrite import rewrite
 from onnx_autodiff.emit.tensor import Tensor, op
 from onnx_autodiff.engine import cotangents
-from onnx_autodiff.engine.activity import Activity
-from onnx_autodiff.engine.differentiator import Differentiator
+from onnx_autodiff.engine.differentiator import gradients_by
 from onnx_autodiff.graph.scopes import operator_name, producer_of, reads
 from onnx_autodiff.graph.walks import closure
-from onnx_autodiff.options.strategy import Strategy
 from onnx_autodiff.program import Program
 from onnx_autodiff.rows.choice import Choice, on_fewer_rows
 from onnx_autodiff.rows.grids import PRODUCTS, Grid, row_inputs
@@ -83,7 +81,7 @@ def sum_in_chunks(layer: OutputLayer, masks: Masks, active: Container[ir.Value],
     The loss is linear in the total, so the total's own gradient is known before the Loop starts.
     """
     model = current_builder().model
-    start = [g for value, g in _gradients(model.graph, [layer.total], seeds).items() if value is layer.total]
+    start = [g for value, g in gradients_by([layer.total], seeds).items() if value is layer.total]
     current_builder().work_for("loss", "chunks")
     choice = Choice(next(iter(layer.nodes.values())).sizes, [layer.labelled], masks)
     count, made = dim(choice.chosen, 0), {y for node in layer.nodes for y in node.outputs}
@@ -99,7 +97,7 @@ def sum_in_chunks(layer: OutputLayer, masks: Masks, active: Container[ir.Value],
             values |= zip(node.outputs, on_fewer_rows(node, grid, values, part))
         total = op.ReduceSum(values[node.outputs[0]], keepdims=0)
         wrt = [*(Tensor(x) for x in weights), *(values[x] for x in varied)]
-        found = _gradients(current_builder().graph, [x.value for x in wrt], [(total.value, g) for g in start])
+        found = gradients_by([x.value for x in wrt], [(total.value, g) for g in start])
         gradients = [cotangents.or_zeros(found, x.value) for x in wrt]
         sums = [so_far + widened(x) for so_far, x in zip(carries, [total, *gradients[: len(weights)]])]
         rows = zip(carries[len(sums) :], gradients[len(weights) :])
@@ -116,11 +114,6 @@ def sum_in_chunks(layer: OutputLayer, masks: Masks, active: Container[ir.Value],
     later = closure([producer_of(layer.total)], lambda node: node.successors())
     model.graph.extend([node for node in model.graph if node in later])
     return more
-
-
-def _gradients(graph: ir.Graph, wrt: Sequence[ir.Value], seeds: Seeds) -> dict[ir.Value, Tensor]:
-    activity = Activity(current_builder().model, graph, wrt, [y for y, _ in seeds])
-    return Differentiator(activity, Strategy.RECOMPUTE_MINIMAL).sweep(graph, seeds)
 
 
 def _leading(layer: OutputLayer, x: ir.Value) -> int:

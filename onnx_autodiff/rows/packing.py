@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.edits.head import FEATURES
@@ -17,7 +18,7 @@ from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.rewrite import rewrite
 from onnx_autodiff.emit.tensor import Tensor
 from onnx_autodiff.graph.manifest import Role
-from onnx_autodiff.graph.scopes import input_of, name_of, operator_name
+from onnx_autodiff.graph.scopes import input_of, operator_name
 from onnx_autodiff.graph.walks import closure
 from onnx_autodiff.program import Program
 from onnx_autodiff.rows.choice import Choice, on_fewer_rows
@@ -26,7 +27,7 @@ from onnx_autodiff.rows.grids import PRODUCTS, Grid, row_inputs
 from onnx_autodiff.rows.masks import Mask, Masks
 from onnx_autodiff.rows.needs import Need, needs_of
 from onnx_autodiff.shapes.dims import Dim
-from onnx_autodiff.shapes.facts import Facts, facts_of
+from onnx_autodiff.shapes.facts import facts_of
 
 _SMALLEST_MATRIX = 1 << 14  # Below that, moving the rows costs more than skipping some saves.
 
@@ -113,7 +114,5 @@ def _choices(plans: Mapping[ir.Node, _Plan], rest: list[Mask], masks: Masks) -> 
 
 def _unless_loss_only(program: Program) -> Mask:
     """An output needs rows that the loss does not, so the caller says whether that output will be read."""
-    switch = program.interface.add_input("loss_only", Facts(ir.DataType.BOOL, ()), Role.LOSS_ONLY)
-    switch.value.const_value = ir.tensor(False, ir.DataType.BOOL, name=name_of(switch.value))
-    program.model.graph.register_initializer(switch.value)
+    switch = program.interface.add_optional_input("loss_only", np.array(False), Role.LOSS_ONLY)
     return Mask((switch.value,), lambda _: ~switch)

@@ -11,10 +11,5 @@ no_gradient(
     *(f"{ML}.TreeEnsemble{kind}" for kind in ("", "Classifier", "Regressor")),
 )
 no_gradient(
-    Flow.UNSUPPORTED,
-    "is a support vector machine, which is not supported",
-    *(f"{ML}.SVM{kind}" for kind in ("Classifier", "Regressor")),
-)
-no_gradient(
     Flow.FLAT, "is piecewise constant", *(f"{ML}.{name}" for name in ("Binarizer", "LabelEncoder", "OneHotEncoder"))
 )

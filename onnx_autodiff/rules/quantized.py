@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from onnx_autodiff.emit.arrays import as_matrix, reshape_like
+from onnx_autodiff.emit.arrays import add_up, as_matrix, reshape_like
 from onnx_autodiff.emit.call import Call
-from onnx_autodiff.emit.tensor import Tensor
+from onnx_autodiff.emit.tensor import Tensor, op
 from onnx_autodiff.graph.schemas import PRIVATE_DOMAIN
 from onnx_autodiff.prepare.expand.contrib import MICROSOFT
 from onnx_autodiff.prepare.expand.packed import codebook_weight, interleave, weight_planes
 from onnx_autodiff.primitives.broadcast import sum_to
 from onnx_autodiff.primitives.wait import wait_for
 from onnx_autodiff.rules.registry import Flow, Grads, gradient_rule, no_gradient
+
+_MOST_DEQUANTIZED = 1 << 24  # Elements
 
 no_gradient(
     Flow.QUANTIZED,
@@ -33,9 +35,15 @@ def straight_through(n: Call, g: Tensor) -> Tensor:
 
 @gradient_rule("MatMulNBits", domain=MICROSOFT, wrt=[0, 5])
 def matmul_n_bits(n: Call, g: Tensor) -> Grads:
-    (a, packed), bias, rows = n.inputs[:2], n.optional(5), as_matrix(g)
-    parts = [rows @ plane for plane in weight_planes(n, wait_for(packed, g))]
-    return reshape_like(interleave(parts, n.int("K")), a), None if bias is None else sum_to(g, bias)
+    """A large weight is dequantized a part at a time."""
+    a, bias, rows = n.inputs[0], n.optional(5), as_matrix(g)
+    step, sums = max(_MOST_DEQUANTIZED // n.int("K"), 1), list[Tensor]()
+    for start in range(0, n.int("N"), step):
+        part = range(n.int("N"))[start : start + step]
+        own = rows if len(part) == n.int("N") else op.Slice(rows, [part.start], [part.stop], [1])
+        terms = [own @ plane for plane in weight_planes(n, part, once=add_up(sums or [g]))]
+        sums = [total + term for total, term in zip(sums, terms)] or terms
+    return reshape_like(interleave(sums, n.int("K")), a), None if bias is None else sum_to(g, bias)
 
 
 @gradient_rule("MatMulBnb4", domain=MICROSOFT, wrt=[0])

@@ -41,6 +41,11 @@ def resize(n: Call, g: Tensor) -> Tensor:
     return reshape_like(g, x)
 
 
+def taps_along(n: Call, axes: Tensor, entry: int) -> tuple[Tensor, Tensor] | None:
+    """For each result along one of the `axes`: the elements that it reads, and their weights. None for a copy."""
+    return None if _is_untouched(n, axes, entry) else _measure(n, axes, vector(entry))
+
+
 def _crops(n: Call) -> bool:
     return n.string("coordinate_transformation_mode") == "tf_crop_and_resize"
 

@@ -35,7 +35,7 @@ def pool_and_search(n: Call) -> list[Tensor] | None:
     if len(n.outputs) < 2 or not is_used(n.node.outputs[1]) or n.int("storage_order"):
         return None
     (x,), y = n.inputs, op.MaxPool.outputs([n.output.facts], *n.inputs, **n.node.attributes)[0]
-    axes = list(_axes(n, shape_of(x), shape_of(y)))
+    axes = list(axes_of(n, shape_of(x), shape_of(y)))
     rank, insides, origins, offsets = len(axes), [], [], []
     for index, a in enumerate(axes):
         starts = _on_axis(arange(a.windows) * a.stride - a.before, index, 2 * rank)
@@ -55,7 +55,7 @@ def pool_and_search(n: Call) -> list[Tensor] | None:
 def unpool_by_lookup(n: Call) -> Tensor:
     """Each element asks the few windows that reach it whether they chose it."""
     g, chosen, sizes = n.inputs
-    axes, own = list(_axes(n, sizes, shape_of(g))), positions(sizes)
+    axes, own = list(axes_of(n, sizes, shape_of(g))), positions(sizes)
 
     def reaching(index: int, a: _Axis) -> Iterator[Tensor]:
         last = op.Div(arange(a.size) + a.before, a.stride)
@@ -71,7 +71,7 @@ def unpool_by_lookup(n: Call) -> Tensor:
     return reshape(add_up(map(share, itertools.product(*itertools.starmap(reaching, enumerate(axes))))), sizes)
 
 
-def _axes(n: Call, sizes: Tensor, pooled: Tensor) -> Iterator[_Axis]:
+def axes_of(n: Call, sizes: Tensor, pooled: Tensor) -> Iterator[_Axis]:
     kernel, auto_pad = n.ints("kernel_shape"), n.string("auto_pad", "NOTSET")
     ones, pads = [1] * len(kernel), n.ints("pads", [0] * len(kernel)) if auto_pad != "VALID" else [0] * len(kernel)
     for axis, width, stride, dilation, pad in zip(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from onnx_autodiff.emit.arrays import along, arange, dim, expand, full, scalar, shape_of, vector, widened
+from onnx_autodiff.emit.arrays import along, arange, dim, expand, full, reshape_like, scalar, shape_of, vector, widened
 from onnx_autodiff.emit.tensor import END, Tensor, constant, op
 from onnx_autodiff.graph.manifest import Scores
 from onnx_autodiff.options.losses import LossOptions
@@ -162,7 +162,7 @@ def _at_labels(p: Prediction, x: Tensor, labels: Tensor) -> Tensor:
 def following(x: Tensor, last: float) -> Tensor:
     """At each position, what the next one holds. The tokens are shifted, since the logits are far larger."""
     end = full(vector(shape_of(x, 0, -2), 1, 1), last, x.dtype)
-    return op.Concat.outputs([x.facts.without_content()], op.Slice(x, [1], [END], [-2]), end, axis=-2)[0]
+    return reshape_like(op.Concat(op.Slice(x, [1], [END], [-2]), end, axis=-2), x)
 
 
 def reduced(losses: Tensor, reduction: str, counts: Tensor | None = None, shares: Tensor | None = None) -> Tensor:

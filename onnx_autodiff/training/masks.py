@@ -35,22 +35,27 @@ def noise(n: Call, key: Tensor) -> Tensor:
     if operator == "Multinomial":
         sizes = vector(sizes[:1], n.int("sample_size"), 1)
 
-    def uniform(stream: int) -> Tensor:
-        """Between 0 and 1, and never either of them."""
-        words = _words(product(sizes), key_of([key, constant(stream)], key.dtype)) - int(key.dtype.min)
-        steps = op.Min(op.Floor(words / 2**9), 2**23 - 1)
-        return reshape((steps + 0.5) / 2**23, sizes)
-
     if operator == "Bernoulli":
-        return (uniform(0) < n.inputs[0].cast(ir.DataType.FLOAT)).cast(dtype)
+        return (uniform(sizes, key) < n.inputs[0].cast(ir.DataType.FLOAT)).cast(dtype)
     if operator == "Multinomial":
         thresholds = op.Unsqueeze(op.CumSum(op.Softmax(n.inputs[0].cast(ir.DataType.FLOAT)), 1), [1])
-        passed = uniform(0) * op.ReduceMax(thresholds, [2]) > thresholds
+        passed = uniform(sizes, key) * op.ReduceMax(thresholds, [2]) > thresholds
         return op.ReduceSum(passed.cast(ir.DataType.INT32), [2], keepdims=0).cast(dtype)
     if operator.startswith("RandomUniform"):
-        return (n.float("low") + (n.float("high") - n.float("low")) * uniform(0)).cast(dtype)
-    standard_normal = op.Sqrt(-2 * op.Log(uniform(0))) * op.Cos(2 * math.pi * uniform(1))  # After Box and Muller
-    return (n.float("mean") + n.float("scale") * standard_normal).cast(dtype)
+        return (n.float("low") + (n.float("high") - n.float("low")) * uniform(sizes, key)).cast(dtype)
+    return (n.float("mean") + n.float("scale") * standard_normal(sizes, key)).cast(dtype)
+
+
+def uniform(sizes: Tensor, key: Tensor, stream: int = 0) -> Tensor:
+    """Between 0 and 1, and never either of them."""
+    words = _words(product(sizes), key_of([key, constant(stream)], key.dtype)) - int(key.dtype.min)
+    steps = op.Min(op.Floor(words / 2**9), 2**23 - 1)
+    return reshape((steps + 0.5) / 2**23, sizes)
+
+
+def standard_normal(sizes: Tensor, key: Tensor) -> Tensor:
+    """After Box and Muller."""
+    return op.Sqrt(-2 * op.Log(uniform(sizes, key))) * op.Cos(2 * math.pi * uniform(sizes, key, 1))
 
 
 def _words(size: Tensor, key: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from onnx_autodiff.backends.failures import RunError
 from onnx_autodiff.backends.providers import Provider
 from onnx_autodiff.backends.session import Runtime
 from onnx_autodiff.backends.worker import worker_of
+from onnx_autodiff.derivatives.halves import HALF, files_for_halves, rejoined
 from onnx_autodiff.errors import AutodiffError, UsageError
 from onnx_autodiff.graph import manifest, state
 from onnx_autodiff.graph.blame import blaming_damage
@@ -27,10 +28,12 @@ from onnx_autodiff.options.declare import check_callback, declared, documented, 
 from onnx_autodiff.options.running import CheckOptions, VerifyOptions
 from onnx_autodiff.options.transforms import TARGETS, from_stored
 from onnx_autodiff.pipeline import commands
+from onnx_autodiff.prepare.expand.registry import expand_foreign
 from onnx_autodiff.targets.target import Target, target_named
 from onnx_autodiff.verification.bounded import ModelFile
 from onnx_autodiff.verification.contract import Contract, contract_of, read_contract
 from onnx_autodiff.verification.data import read_data
+from onnx_autodiff.verification.derivatives.composed import Composed, is_composed
 from onnx_autodiff.verification.derivatives.contraction import as_gradients, is_derivative
 from onnx_autodiff.verification.differences.anchors import Anchors
 from onnx_autodiff.verification.differences.examination import Examination, Progress, TrialMaker
@@ -40,7 +43,6 @@ from onnx_autodiff.verification.differences.trial import Trial
 from onnx_autodiff.verification.draws import pin_draws
 from onnx_autodiff.verification.files import Bench, check_state, check_validity
 from onnx_autodiff.verification.junit import write_junit
-from onnx_autodiff.verification.reference.foreign import expand_foreign
 from onnx_autodiff.verification.report import Check, Report, Status
 from onnx_autodiff.verification.target import backend_for, check_provider_is_used, ipu_for, target_checks
 from onnx_autodiff.verification.training.checks import Training, check_record, check_update
@@ -53,7 +55,7 @@ _SHAPING_OPTIONS = ("of", "stop_gradient", "straight_through", "stitch", "target
 @documented(VerifyOptions)
 def verify(
     model: ModelLike,
-    derived: ModelLike | None = None,
+    derived: ModelLike | tuple[ModelLike, ModelLike] | None = None,
     *,
     progress: Callable[[str], None] | None = None,
     **options: Unpack[VerifyOptions],
@@ -64,7 +66,8 @@ def verify(
 
     Args:
         model: The source, as a path, an `onnx_ir.Model` or an `onnx.ModelProto`.
-        derived: The model to check. By default, what `grad` writes with the same options.
+        derived: The model to check. By default, what `grad` writes with the same options. For `vjp`, both of its
+            models, or the file of either.
         progress: Called with a line of text as each stage begins.
 
     Raises:
@@ -88,7 +91,8 @@ def verify(
 
     tell("reading the source" if derived is not None else "differentiating")
     source = working_copy(model)
-    candidate = commands.derived("grad", source, deriving) if derived is None else working_copy(derived)
+    candidate = commands.derived("grad", source, deriving) if derived is None else _whole(derived)
+    stored = None if isinstance(derived, tuple) or _is_half(candidate) else derived
     target = _target_of(candidate, settings["target"])
     backend = backend_for(target, options.get("provider"))
     ipu = ipu_for(target, settings["device"], settings["sdk_python"])
@@ -100,7 +104,7 @@ def verify(
     with tempfile.TemporaryDirectory(prefix="onnx-autodiff-") as scratch, blaming_damage(source):
         bench = Bench(Path(scratch), runtime, settings["seed"], target, backend, tell)
         tell("checking the file")
-        files = bench.source_file(source, "source.onnx", model), bench.derived_file(candidate, "derived.onnx", derived)
+        files = bench.source_file(source, "source.onnx", model), bench.derived_file(candidate, "derived.onnx", stored)
         validity = check_validity(files[0].path, files[1].path)
         check_provider_is_used(files[1])
         report = _examine(source, candidate, files, bench, settings)
@@ -110,6 +114,19 @@ def verify(
     if junit is not None:
         write_junit(report, Path(junit))
     return report
+
+
+def _whole(derived: ModelLike | tuple[ModelLike, ModelLike]) -> ir.Model:
+    if isinstance(derived, tuple):
+        return rejoined(*map(working_copy, derived))
+    model = working_copy(derived)
+    if _is_half(model) and not isinstance(derived, str | os.PathLike):
+        raise UsageError("this is only one of the two models of vjp. Give both, as a pair.")
+    return _whole(files_for_halves(Path(str(derived)))) if _is_half(model) else model
+
+
+def _is_half(model: ir.Model) -> bool:
+    return (transform := manifest.last(model)) is not None and HALF in transform.options
 
 
 def _target_of(derived: ir.Model, given: str) -> Target:
@@ -127,6 +144,13 @@ def _examine(
         check_record(derived, transform)
     if transform is not None and transform.options.get("split") == "update":
         return Report((check_update(derived, files[1], rng),), (), UPDATE_RTOL, {}, (), (), ())
+    composed, whole = (
+        Composed(source, derived, settings["rules"]) if transform and is_composed(transform) else None,
+        files[1],
+    )
+    if composed is not None:
+        derived, transform = composed.basis, manifest.read(composed.basis)[-1]
+        files = files[0], bench.source_file(derived, "basis.onnx")
     training = Training(source, derived, rng) if transform is not None and is_for_training(transform) else None
     if training is None:
         contract, forward, gradient, examined = read_contract(source, derived), source, derived, files
@@ -138,7 +162,7 @@ def _examine(
     if transform is not None and is_derivative(transform):
         contract, make_trial = as_gradients(contract, transform, training)
     checks = check_state(contract, derived)
-    expand_foreign(contract.source)
+    expand_foreign(contract.source)  # The engine uses the same expansions, so onnxruntime must confirm them.
     pin_draws(contract.source, bench.seed)
     given = read_data(state.carried_by(contract.source), contract.source.graph) | (training.given if training else {})
     given |= {} if settings["data"] is None else read_data(settings["data"], contract.source.graph)
@@ -163,6 +187,9 @@ def _examine(
     if training is not None and examination.latest is not None:
         bench.tell("checking the loss and the update")
         checks += training.checks(*examination.latest, examination.tolerance.rtol, (*files, examined[1]), bench)
+    if composed is not None and examination.latest is not None:
+        trial, results = examination.latest
+        checks.append(composed.check(whole, trial.feeds_for(contract), results, bench, examination.tolerance.rtol))
 
     suspects: list[str] = []
     if examination.failure is not None and transform is not None and not is_derivative(transform):

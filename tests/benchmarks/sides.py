@@ -47,12 +47,13 @@ def best_times(sides, seconds):
 
 
 def serve(prepare, *arguments):
-    """`prepare` yields once after its imports, and then the step, and a function that pairs weights with gradients."""
+    """`prepare` yields once after its imports, and then the step, and a function that gives its results."""
     answers, sys.stdout = sys.stdout, sys.stderr
     stages = prepare(*arguments)
     next(stages)
     baseline = resident_megabytes("VmRSS")
-    step, gradients = next(stages)
+    step, results = next(stages)
+    loading = resident_megabytes("VmHWM")
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak, which loading must not set.
 
     def best_of_a_few():
@@ -66,7 +67,9 @@ def serve(prepare, *arguments):
     replies = {
         "time": best_of_a_few,
         "memory": lambda: resident_megabytes("VmHWM") - baseline,
-        "sketch": lambda: sum(sketch(*pair) for pair in gradients()).tolist(),
+        "memory with loading": lambda: max(resident_megabytes("VmHWM"), loading) - baseline,
+        "results": results,
+        "sketch": lambda: sum(sketch(*pair) for pair in results()).tolist(),
     }
     for question in sys.stdin:
         print(json.dumps(replies[question.strip()]()), file=answers, flush=True)

@@ -105,7 +105,7 @@ def test_other_kinds_of_file(tmp_path, name):
     assert_refuses(tmp_path, ".ort format", name, tmp_path / "m.ort")
     assert_refuses(tmp_path, "torch.onnx.export", name, tmp_path / "m.pt")
     assert_refuses(tmp_path, "No such file", name, tmp_path / "absent.onnx")
-    assert_refuses(tmp_path, "cannot read", name, tmp_path)
+    assert_refuses(tmp_path, "holds no ONNX file", name, tmp_path)
 
 
 @each_command

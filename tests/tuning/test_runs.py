@@ -76,7 +76,7 @@ def test_choosing_the_file(network, table, tmp_path):
     (network / "onnx/model.onnx").rename(network / "onnx/a.onnx")
     assert ad.evaluate(network, table).examples == 120
     (network / "onnx/b.onnx").write_text("not this one")
-    assert_refuses(tmp_path, "Choose with --file from onnx/a.onnx, onnx/b.onnx", "evaluate", network, "--data", table)
+    assert_refuses(tmp_path, "onnx/a.onnx, onnx/b.onnx, as with --file", "evaluate", network, "--data", table)
     assert ad.evaluate(network, table, file="a.onnx").examples == 120
     assert_refuses(tmp_path, "no such file or folder", "evaluate", "mlp/nowhere", "--data", table)
 

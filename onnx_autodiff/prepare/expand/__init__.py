@@ -9,6 +9,7 @@ from onnx_autodiff.prepare.expand import (  # noqa: F401
     fused_attention,
     fused_norms,
     grouped_attention,
+    kernels,
     losses,
     packed,
     quantizers,

@@ -61,17 +61,21 @@ def linear_regressor(n: Call) -> Tensor:
 
 @expansion(f"{ML}.LinearClassifier")
 def linear_classifier(n: Call) -> list[Tensor]:
-    scores, names, numbers = _scores(n), n.strings("classlabels_strings", []), n.ints("classlabels_ints", [])
-    labels = op.Constant(value_strings=names) if names else constant(numbers)
+    scores, labels = _scores(n), class_labels(n)
     if len(n.floats("intercepts")) > 1:
         return [op.Gather(labels, op.ArgMax(scores, axis=1, keepdims=0)), _transformed(n, scores)]
-    if len(names or numbers) != 2 or n.string("post_transform") == "PROBIT":
+    if labels.shape != (2,) or n.string("post_transform") == "PROBIT":
         raise Unsupported("it has a single score, in a form that is not supported")
     label = op.Gather(labels, op.Squeeze(scores > 0, [1]).cast(ir.DataType.INT64))
     if n.string("post_transform") == "LOGISTIC":
         return [label, _logistic(op.Concat(-scores, scores, axis=1))]
     # From one score for two classes onnxruntime makes these two, even if `post_transform` is SOFTMAX.
     return [label, op.Concat(1 - scores, scores, axis=1)]
+
+
+def class_labels(n: Call) -> Tensor:
+    names = n.strings("classlabels_strings", [])
+    return op.Constant(value_strings=names) if names else constant(n.ints("classlabels_ints", []))
 
 
 def linear_parameters(n: Call) -> dict[str, Array]:

@@ -24,7 +24,7 @@ from onnx_autodiff.emit.control import loop
 from onnx_autodiff.emit.tensor import END, Tensor, op
 from onnx_autodiff.errors import Unsupported
 from onnx_autodiff.prepare.expand.contrib import MICROSOFT, require_off, understand
-from onnx_autodiff.prepare.expand.packed import unpack
+from onnx_autodiff.prepare.expand.packed import interleave, unpack
 from onnx_autodiff.prepare.expand.registry import expansion
 
 Layer = Callable[[Tensor, Tensor], Tensor]  # Of some rows, and the number of an expert
@@ -71,7 +71,7 @@ def quantized_mixture_of_experts(n: Call) -> Tensor:
     def layer(index: int) -> Layer:
         def apply(x: Tensor, expert: Tensor) -> Tensor:
             packed, scales = (op.Gather(n.optional(at), expert).cast(x.dtype) for at in (index, index + 1))
-            levels = op.Concat(*(op.Unsqueeze(plane, [-1]) for plane in unpack(packed, bits)), axis=-1)
+            levels = interleave(unpack(packed, bits))
             rows, blocks, columns = dim(scales, 0), count(scales, 1), dim(x, 1)
             block = op.Min(arange(columns) // (n.int("block_size", 0) or columns), blocks - 1)
             weight = (reshape(levels, rows, columns) - 2 ** (bits - 1)) * op.Gather(

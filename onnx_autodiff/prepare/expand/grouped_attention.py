@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from onnx_autodiff.emit.arrays import arange, count, dim, full, reshape, shape_of, transpose, vector
 from onnx_autodiff.emit.call import Call
-from onnx_autodiff.emit.tensor import Tensor, op
+from onnx_autodiff.emit.tensor import Tensor, constant, op
 from onnx_autodiff.errors import Unsupported
 from onnx_autodiff.prepare.expand.contrib import MICROSOFT, understand
 from onnx_autodiff.prepare.expand.fused_norms import root_mean_square_norm
@@ -115,7 +115,8 @@ def _softmax(n: Call, scores: Tensor, visible: Tensor) -> Tensor:
         scores = op.Tanh(scores / cap) * cap
     if (bias := n.optional(10)) is not None:
         scores = scores + op.Pad(bias, vector(0, slots - dim(bias, 3)), None, [3])
-    scores, sinks = op.Where(visible, scores, float("-inf")), n.optional(11)
+    # All heads share the mask, and a sum is many times faster than Where.
+    scores, sinks = scores + op.Where(visible, constant(0, scores.dtype), float("-inf")), n.optional(11)
     if sinks is None and n.int("smooth_softmax", 0) != 1:
         return op.Softmax(scores)
     # One more score for each head takes a share of the softmax, and is then dropped.

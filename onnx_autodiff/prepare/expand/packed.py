@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_autodiff.emit.arrays import dim, flat, plus, reshape, transpose
+from onnx_autodiff.emit.arrays import count, dim, flat, plus, reshape, transpose, vector
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Tensor, constant, op
 from onnx_autodiff.errors import Unsupported
 from onnx_autodiff.prepare.expand.contrib import MICROSOFT, require_off, understand
 from onnx_autodiff.prepare.expand.registry import expansion
+from onnx_autodiff.primitives.wait import wait_for
 from onnx_autodiff.shapes.facts import Facts
 from onnx_autodiff.shapes.infer import Site, shape_rule
 
@@ -27,23 +28,34 @@ _CODEBOOKS = {
 @expansion(f"{MICROSOFT}.MatMulNBits")
 def matmul_n_bits(n: Call) -> Tensor:
     """This gives shapes, and the reference for `verify`. The operator has a rule, so `grad` leaves the node alone."""
-    weight = interleave(weight_planes(n, n.inputs[1]), n.int("K"))
+    weight = interleave(weight_planes(n, range(n.int("N"))), n.int("K"))
     return plus(n.inputs[0] @ transpose(weight, [1, 0]), n.optional(5))
 
 
-def weight_planes(n: Call, packed: Tensor) -> list[Tensor]:
-    """The dequantized N x K weight, as a matrix for each place in a byte: with 4 bits, the even and odd columns."""
+def weight_planes(n: Call, part: range, once: Tensor | None = None) -> list[Tensor]:
+    """These rows of the dequantized N x K weight, made no sooner than `once` is there.
+
+    Each place in a byte gets a matrix: with 4 bits, the even and the odd columns.
+    """
     understand(n, "K", "N", "bits", "block_size", "accuracy_level", "weight_prepacked", needs=range(3), takes=(3, 5))
     require_off(n, "weight_prepacked")
     rows, bits, block_size, dtype = n.int("N"), n.int("bits", 4), n.int("block_size"), n.inputs[0].dtype
     if bits not in (2, 4, 8):
         raise Unsupported(f"its weight has {bits} bits, and only 2, 4 and 8 are supported")
-    if 0 in (packed.shape or ()):
+    if 0 in ((packed := n.inputs[1]).shape or ()):
         raise Unsupported("its weight is empty")
     blocks, per_byte = -(-n.int("K") // block_size), 8 // bits
-    scales, zeros = reshape(n.inputs[2], rows, blocks, 1), op.Unsqueeze(_zero_points(n, rows, blocks, bits), [2])
-    planes = unpack(reshape(packed, rows, blocks, block_size // per_byte).cast(dtype), bits)
-    return [reshape((plane - zeros) * scales, rows, blocks * block_size // per_byte) for plane in planes]
+    scales, zeros = reshape(n.inputs[2], rows, blocks, 1), _zero_points(n, rows, blocks, bits)
+    if len(part) < rows:
+        start = vector(part.start) if once is None else wait_for(vector(part.start), once)
+        packed, scales, zeros = (
+            reshape(x[start : part.stop], len(part), blocks, count(x, 1) // blocks) if x.rank else x
+            for x in (reshape(packed, rows, blocks, block_size // per_byte), scales, zeros)
+        )
+    elif once is not None:
+        packed = wait_for(packed, once)
+    planes = unpack(reshape(packed, len(part), blocks, block_size // per_byte).cast(dtype), bits)
+    return [reshape((plane - zeros) * scales, len(part), blocks * block_size // per_byte) for plane in planes]
 
 
 @expansion(f"{MICROSOFT}.MatMulBnb4")
@@ -77,21 +89,24 @@ def _embedding_facts(n: Site) -> Facts:
     return Facts(scales.dtype, (*sizes[:axis], *indices.shape, *sizes[axis:][1:]))
 
 
-def interleave(planes: list[Tensor], columns: int) -> Tensor:
-    """One matrix that takes a column from each plane in turn, cut to its true width."""
+def interleave(planes: list[Tensor], columns: int | None = None) -> Tensor:
+    """One matrix that takes a column from each plane in turn, cut to any true width."""
     first = planes[0]
     stacked = op.Concat(*(op.Unsqueeze(plane, [2]) for plane in planes), axis=2)
     joined = reshape(stacked, dim(first, 0), dim(first, 1) * len(planes))
-    return joined if joined.shape and joined.shape[1] == columns else op.Slice(joined, [0], [columns], [1])
+    return (
+        joined if columns is None or (joined.shape or ())[1:] == (columns,) else op.Slice(joined, [0], [columns], [1])
+    )
 
 
 def _zero_points(n: Call, rows: int, blocks: int, bits: int) -> Tensor:
     given, dtype = n.optional(3), n.inputs[0].dtype
     if given is None:
-        return constant([[2 ** (bits - 1)] * blocks], dtype)
+        return constant(2 ** (bits - 1), dtype)
     if given.dtype != ir.DataType.UINT8:
-        return reshape(given, rows, blocks).cast(dtype)
-    return interleave(unpack(reshape(given, rows, -(-blocks * bits // 8)).cast(dtype), bits), blocks)
+        return reshape(given, rows, blocks, 1).cast(dtype)
+    planes = unpack(reshape(given, rows, -(-blocks * bits // 8)).cast(dtype), bits)
+    return op.Unsqueeze(interleave(planes, blocks), [2])
 
 
 def unpack(packed: Tensor, bits: int) -> list[Tensor]:

@@ -13,7 +13,8 @@ from onnx_autodiff.emit.rewrite import Replacement, rewrite
 from onnx_autodiff.emit.tensor import Tensor
 from onnx_autodiff.errors import Unsupported
 from onnx_autodiff.graph.edit import detach
-from onnx_autodiff.graph.scopes import operator_name
+from onnx_autodiff.graph.schemas import schema_of
+from onnx_autodiff.graph.scopes import all_nodes, operator_name
 from onnx_autodiff.graph.tables import registering
 from onnx_autodiff.shapes.facts import Facts
 from onnx_autodiff.shapes.infer import SHAPE_RULES, Site
@@ -47,6 +48,20 @@ def expand(model: ir.Model, nodes: Iterable[ir.Node]) -> None:
             return None
 
     rewrite(model, nodes, "expand", attempt)
+
+
+def expand_foreign(model: ir.Model, domain: str | None = None) -> None:
+    """Spell out the operators from outside the standard, or those of one `domain`, wherever they lie."""
+
+    def is_foreign(node: ir.Node) -> bool:
+        # onnxruntime keeps a few operators of its own, such as SimplifiedLayerNormalization, in the standard domain.
+        is_own = bool(node.domain) or schema_of(node, model.opset_imports) is None
+        return operator_name(node) in EXPANSIONS and is_own and domain in (None, node.domain)
+
+    tried: set[ir.Node] = set()
+    while nodes := [node for node in all_nodes(model) if is_foreign(node) and node not in tried]:
+        tried.update(nodes)
+        expand(model, nodes)
 
 
 def refuse(node: ir.Node, reason: str) -> None:

@@ -15,7 +15,7 @@ from onnx_autodiff.targets.onnxruntime.late_opsets import refuse_lost_kernels
 from onnx_autodiff.targets.onnxruntime.pitfalls import avoid_pitfalls
 from onnx_autodiff.targets.onnxruntime.portable import make_portable
 from onnx_autodiff.targets.onnxruntime.scans import scan_where_possible
-from onnx_autodiff.targets.onnxruntime.schedule import order_sinks
+from onnx_autodiff.targets.onnxruntime.schedule import order_sinks, slice_partly_read_splits
 from onnx_autodiff.targets.onnxruntime.shape_reads import read_sizes_early
 from onnx_autodiff.targets.onnxruntime.signed_levels import shield_signed_levels
 from onnx_autodiff.targets.onnxruntime.sparse import join_sparse_terms
@@ -30,6 +30,7 @@ TARGET = Target(
     "onnxruntime",
     kernels=[CUDA],
     before=[
+        Only(slice_partly_read_splits, ["Split"]),
         Only(join_sparse_terms, ["ScatterAdd", "Unslice"]),
         Only(lower_convolutions, ["ConvWeightGrad"]),
         Only(flatten_columns, ["If"]),

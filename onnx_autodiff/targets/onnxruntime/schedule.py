@@ -11,15 +11,19 @@ terms are in order, and not some gradient's node that the optimizer has replaced
 
 from __future__ import annotations
 
+import itertools
 import math
 
 import onnx_ir as ir
 
+from onnx_autodiff.emit.arrays import vector
 from onnx_autodiff.emit.barrier import after
 from onnx_autodiff.emit.builder import Builder
-from onnx_autodiff.emit.tensor import Tensor
-from onnx_autodiff.graph.marks import gradients_in
-from onnx_autodiff.graph.scopes import in_order_of_use, input_of, producer_of
+from onnx_autodiff.emit.call import Call
+from onnx_autodiff.emit.rewrite import rewrite
+from onnx_autodiff.emit.tensor import Tensor, op
+from onnx_autodiff.graph.marks import gradients_in, is_ours
+from onnx_autodiff.graph.scopes import in_order_of_use, input_of, is_used, producer_of, standard
 from onnx_autodiff.shapes.facts import Kind, facts_of
 
 # With few gradients or only tiny ones, the join would cost more than it is likely to save, and the order must do.
@@ -39,6 +43,21 @@ def order_sinks(model: ir.Model) -> None:
     else:
         for output in outputs:
             _move_to_the_end(model.graph, output)
+
+
+def slice_partly_read_splits(model: ir.Model) -> None:
+    """The optimizer may put a Transpose behind each output of a Split. Behind an unread one, that is a new sink."""
+
+    def slices(n: Call) -> list[Tensor | None]:
+        (x, sizes), axis = n.inputs, [n.int("axis")]
+        bounds = [vector(0), *itertools.accumulate(sizes[i : i + 1] for i in range(len(n.outputs)))]
+        return [
+            op.Slice.outputs([y.facts], x, start, stop, axis)[0] if is_used(y.value) else None
+            for y, (start, stop) in zip(n.outputs, itertools.pairwise(bounds))
+        ]
+
+    splits = [node for node in standard(model.graph, "Split") if is_ours(node) and len(node.inputs) > 1]
+    rewrite(model, [node for node in splits if not all(map(is_used, node.outputs))], "grad", slices)
 
 
 def _join(model: ir.Model, outputs: list[ir.Value], carrier: ir.Value) -> None:

@@ -18,6 +18,7 @@ from onnx_autodiff.backends.failures import RunError
 from onnx_autodiff.backends.session import PLAIN, Runtime
 from onnx_autodiff.errors import AutodiffError
 from onnx_autodiff.graph.scopes import name_of
+from onnx_autodiff.prepare.expand.registry import expand_foreign
 from onnx_autodiff.prepare.pipeline import prepared_copy
 from onnx_autodiff.verification.budget import Budget
 from onnx_autodiff.verification.contract import Contract
@@ -25,7 +26,6 @@ from onnx_autodiff.verification.differences.judge import Claim, Judge
 from onnx_autodiff.verification.differences.tolerance import Tolerance
 from onnx_autodiff.verification.differences.trial import Trial, typed
 from onnx_autodiff.verification.draws import pin_draws
-from onnx_autodiff.verification.reference.foreign import expand_foreign
 from onnx_autodiff.verification.reference.interpreter import Interpreter
 from onnx_autodiff.verification.report import Check, Status
 from onnx_autodiff.verification.values import Datum, is_float, norm

@@ -40,7 +40,7 @@ def cross(n: Attributes, then: Visit, inputs: list[Datum]) -> list[Datum] | None
     if name == f"{_MS}DynamicQuantizeLSTM":
         runs = zip(then.outputs, _dynamic_lstm(n, *inputs), _dynamic_lstm(n, *then.inputs))
         return [None if y is None else y + (now - before) for y, now, before in runs]
-    if name not in _UNROUNDED or (name == "Round" and is_ours(n.node)):
+    if name not in _UNROUNDED or (name in ("Round", "Sign") and is_ours(n.node)):
         return None
     absent = [None] * (_MOST_INPUTS - len(inputs))
     now, before = (_UNROUNDED[name](n, *arguments, *absent) for arguments in (inputs, then.inputs))
@@ -83,7 +83,7 @@ def _dynamic_lstm(n: Attributes, *x: Any) -> list[Datum]:
     return listed(KERNELS["LSTM"](plain, x[0], weight(x[1], *x[8:10]), weight(x[2], *x[10:12]), *x[3:8]))
 
 
-@_unrounded("Round")
+@_unrounded("Round", "Sign")
 def _round(n: Attributes, *x: Array) -> Array:
     return x[0]
 

@@ -19,6 +19,7 @@ from onnx_autodiff.graph.tensors import Array, read
 from onnx_autodiff.options.losses import LOSSES
 from onnx_autodiff.options.optimizers import hyperparameters
 from onnx_autodiff.options.transforms import from_stored
+from onnx_autodiff.prepare.pipeline import prepared_copy
 from onnx_autodiff.shapes.facts import facts_of
 from onnx_autodiff.training.kinds import ALONG_AN_AXIS, BY_EXAMPLE, CONTRASTIVE, TAKING_CHANCES, TAKING_LISTS
 from onnx_autodiff.training.split import split_step
@@ -27,13 +28,14 @@ from onnx_autodiff.verification.bounded import ModelFile
 from onnx_autodiff.verification.budget import Budget
 from onnx_autodiff.verification.contract import contract_of
 from onnx_autodiff.verification.differences.inputs import Feeds, Maker, by_name, table_lengths
+from onnx_autodiff.verification.differences.tolerance import default_tolerance
 from onnx_autodiff.verification.differences.trial import Trial
 from onnx_autodiff.verification.files import Bench
 from onnx_autodiff.verification.report import Check, Status
 from onnx_autodiff.verification.training import formulas
 from onnx_autodiff.verification.training.forward import forward_model, runnable
 from onnx_autodiff.verification.training.update import MODEST_LOSS_SCALE, UpdateCheck
-from onnx_autodiff.verification.values import Datum, distance
+from onnx_autodiff.verification.values import Datum, as_float, distance, is_float
 
 LOSS, BATCH_NORM, UPDATE = "loss matches its formula", "batch statistics", "update matches the optimizer"
 ORIGINAL = "outputs match the untouched source"
@@ -225,6 +227,10 @@ class Training:
         defaults = (v for v in self.contract.source.graph.inputs if v.name in required)  # Such as empty caches.
         feeds = {name_of(v): read(v.const_value) for v in defaults if v.const_value is not None}
         feeds |= {name: datum for name, datum in by_name(trial.feeds).items() if name in taken}
+        if self._forward.options["dtype"]:
+            types = {value.name: value.dtype.numpy() for value in self._source.graph.inputs if value.dtype}
+            feeds = {name: as_float(x, types[name]) if is_float(x) else x for name, x in feeds.items()}
+            rtol = max(rtol, default_tolerance(prepared_copy(self._source)).rtol)
         for name, wanted in file.run(feeds, PLAIN).items():
             if distance(results.get(self._transform.ports(Role.RENAMED).get(name, name)), wanted) > rtol:
                 yield f"'{name}' differs from the source's"

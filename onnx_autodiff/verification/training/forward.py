@@ -20,9 +20,11 @@ from onnx_autodiff.passes.dce import erase_dead_nodes
 from onnx_autodiff.passes.declare import declare, declare_inner_values, shield_outputs
 from onnx_autodiff.passes.names import make_names_unique
 from onnx_autodiff.pipeline.preparation import prepare
+from onnx_autodiff.pipeline.recasting import RECASTING
 from onnx_autodiff.prepare.branches import inline_decided_branches
 from onnx_autodiff.prepare.pipeline import refresh_facts
 from onnx_autodiff.primitives.registry import lower_primitives
+from onnx_autodiff.targets.doubles import with_double_forms
 from onnx_autodiff.targets.onnxruntime.portable import make_portable
 from onnx_autodiff.training.mode import BATCH_NORM
 from onnx_autodiff.training.objective import LOSS, add_loss
@@ -60,7 +62,8 @@ class Forward:
 
 
 def is_for_training(transform: Transform) -> bool:
-    return bool(transform.edits) or any(map(transform.options.get, ("loss", "lora", "untie", "batchnorm", "dropout")))
+    options = ("loss", "lora", "untie", "batchnorm", "dropout", *RECASTING)
+    return bool(transform.edits) or any(map(transform.options.get, options))
 
 
 def forward_model(source: ir.Model, derived: ir.Model, transform: Transform) -> Forward:
@@ -90,7 +93,7 @@ def forward_model(source: ir.Model, derived: ir.Model, transform: Transform) -> 
     make_names_unique(model)
     keeps_outputs = not has_modes or not (options["optimizer"] or options["dropout"] or options["batchnorm"])
     keeps_outputs &= not (options["lora"] and transform.ports(Role.WEIGHT))  # Those adapters are moved off zero.
-    keeps_outputs &= not (options["head"] or options["requantize"])
+    keeps_outputs &= not (options["head"] or options["requantize"] or options["input"] or options["free_batch"])
     keeps_outputs &= not sliding_nodes(source)  # The untouched source takes no empty cache.
     return Forward(
         model,
@@ -110,7 +113,7 @@ def forward_model(source: ir.Model, derived: ir.Model, transform: Transform) -> 
 def runnable(model: ir.Model) -> ir.Model:
     """A copy that onnxruntime can load."""
     copy = copy_model(model)
-    lower_primitives(copy)
+    lower_primitives(copy, with_double_forms(copy, {}))
     make_portable(copy)
     shield_outputs(copy)
     declare_inner_values(copy)
