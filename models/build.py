@@ -30,6 +30,17 @@ def mlp() -> onnx.ModelProto:
     return model(graph, {"fc1.weight": (16, 4), "fc1.bias": (16,), "fc2.weight": (3, 16), "fc2.bias": (3,)})
 
 
+def field() -> onnx.ModelProto:
+    """A smooth function of the plane, such as an energy or a temperature."""
+    graph = """
+    field (float[batch, 2] position) => (float[batch, 1] u) {
+        [fc1] linear = Gemm <transB = 1> (position, "fc1.weight", "fc1.bias")
+        [tanh] hidden = Tanh (linear)
+        [fc2] u = Gemm <transB = 1> (hidden, "fc2.weight", "fc2.bias")
+    }"""
+    return model(graph, {"fc1.weight": (32, 2), "fc1.bias": (32,), "fc2.weight": (1, 32), "fc2.bias": (1,)})
+
+
 def cnn() -> onnx.ModelProto:
     graph = """
     cnn (float[batch, 3, height, width] image) => (float[batch, 10] logits) {
@@ -123,7 +134,7 @@ def loop() -> onnx.ModelProto:
     return model(graph, {"input.weight": (4, 8), "input.bias": (8,), "state.weight": (8, 8)})
 
 
-EXAMPLES = (mlp, cnn, transformer, branch, loop)
+EXAMPLES = (mlp, field, cnn, transformer, branch, loop)
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parent

@@ -103,7 +103,7 @@ class Module(torch.nn.Module):
 def _call(function: Differentiable, tensors: Mapping[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
     wrt = tuple(name for name, x in tensors.items() if x.requires_grad and torch.is_grad_enabled())
     if wrt and function.floats:
-        return tuple(_Call.apply(function, tuple(tensors), wrt, *tensors.values()))  # type: ignore[no-untyped-call]
+        return tuple(_Call.apply(function, tuple(tensors), wrt, *tensors.values()))
     results = function.run({name: _array(x) for name, x in tensors.items()})
     return tuple(torch.from_numpy(results[name]) for name in function.results)
 
@@ -162,4 +162,4 @@ def _array(x: torch.Tensor) -> Array:
     """It shares the memory of a contiguous tensor."""
     if x.device.type != "cpu":
         raise UsageError(f"onnx_autodiff.torch computes on the CPU, and got a tensor on {x.device}. Use .cpu().")
-    return x.detach().contiguous().numpy()
+    return np.asarray(x.detach().contiguous().numpy())

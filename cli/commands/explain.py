@@ -28,9 +28,9 @@ def explain(model: Path, output: Path | None, verify: bool, as_json: bool, **opt
         check_destination(output, [model])
     explainer = Explainer(model, given(options))
     assert explainer.folder is not None
+    shown = explainer.shown()
     print_warnings(explainer.summary.warnings)
     report = verified(explainer.source, explainer.model, options["rules"], as_json=as_json) if verify else None
-    shown = explainer.shown()
     files = save(explainer.model, output or Path(f"{explainer.folder.stem}.explain.onnx"))
     files += [Path(options["plot"])] if options["plot"] else []
     print_result(explainer.summary, files, report, as_json=as_json, explanation=shown and _as_json(shown))
@@ -40,7 +40,7 @@ def explain(model: Path, output: Path | None, verify: bool, as_json: bool, **opt
 
 
 def _as_json(shown: Explanation) -> dict[str, object]:
-    tokens = shown.tokens and list(zip(shown.tokens, shown.attribution.tolist()))
+    tokens = None if shown.tokens is None else list(zip(shown.tokens, shown.attribution.tolist()))
     return {"class_index": shown.class_index, "label": shown.label, "gap": shown.gap, "tokens": tokens}
 
 

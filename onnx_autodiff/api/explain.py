@@ -30,14 +30,15 @@ from onnx_autodiff.graph.load import ModelLike
 from onnx_autodiff.graph.manifest import Role
 from onnx_autodiff.graph.outputs import check_destination, files_at, writing
 from onnx_autodiff.graph.proto import like
-from onnx_autodiff.graph.scopes import values_by_name
+from onnx_autodiff.graph.scopes import name_of, values_by_name
 from onnx_autodiff.graph.tensors import Array
 from onnx_autodiff.options.declare import PathLike, changed, declared, documented, filled, flag
-from onnx_autodiff.options.transforms import ExplainOptions
+from onnx_autodiff.options.transforms import INTEGRATED, ExplainOptions
 from onnx_autodiff.options.tuning import ExampleOptions, ShowingOptions
 from onnx_autodiff.pipeline.commands import derive
 from onnx_autodiff.tuning.subject import Subject
 
+_WIDEST_GAP = 0.05  # As a share of the sum
 _TAKEN_WITH = {"image": ("image", "class_index", "plot", "normalize", "image_size"), "text": ("text", "class_index")}
 
 
@@ -80,9 +81,10 @@ def explain(model: ModelLike, **options: Any) -> object:
         AutodiffError: A file or an option is bad, or the derivative cannot be built. The message lists the causes.
     """
     explainer = Explainer(model, options)
+    shown = explainer.shown()
     for message in explainer.summary.warnings:
         warnings.warn(message, AutodiffWarning, stacklevel=2)
-    return explainer.shown() or like(model, explainer.model)
+    return shown or like(model, explainer.model)
 
 
 class Explainer:
@@ -128,6 +130,11 @@ class Explainer:
         index = int(scores.argmax()) if options["class_index"] is None else options["class_index"]
         attribution = results[next(iter(record.ports(Role.ATTRIBUTION).values()))][0]
         gap = next((float(results[name][0]) for name in record.ports(Role.GAP).values()), None)
+        if gap is not None and options["method"] == INTEGRATED and gap > _WIDEST_GAP * np.abs(attribution.sum()):
+            self.summary.warnings.append(
+                f"{options['steps']} steps are too few for this {self._kind}: the attribution misses the change of "
+                f"the score by {gap:.2g}. Try --steps {4 * options['steps']}."
+            )
         label = subject.classes[index] if subject.classes and len(scores) > 1 else str(index)
         explanation = Explanation(self.model, index, label, attribution, None, gap)
         if isinstance(encoder, TextEncoder):
@@ -144,7 +151,7 @@ class Explainer:
         if not (scores := values_by_name(copy.graph)[record.options["of"][0]]).is_graph_output():
             copy.graph.outputs.append(scores)
         feeds = {
-            str(x.name): arrays[x.name].astype(x.dtype.numpy())
+            name_of(x): arrays[name_of(x)].astype(x.dtype.numpy())
             for x in copy.graph.inputs
             if x.name in arrays and x.dtype
         }

@@ -99,7 +99,7 @@ class TextEncoder(Encoder[Tokens]):
 
     def spelled(self, item: Tokens) -> list[str]:
         """As the vocabulary has them."""
-        return [self._tokenizer.id_to_token(token) for token in item.ids]
+        return [self._tokenizer.id_to_token(token) or "" for token in item.ids]
 
     def bare_ids(self, text: str) -> list[int]:
         """Without the tokens that start and end a text."""

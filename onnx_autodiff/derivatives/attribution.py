@@ -50,7 +50,8 @@ def add_attributions(program: Program, explained: Explained) -> None:
     with builder.working_for(name_of(explained.scores), "explain"):
         score = _Score(program, explained)
         if method in (GRADIENT, GRADCAM):
-            gradients = score.gradients({x: Tensor(at) for x, at in explained.places.items()}, Tensor(explained.scores))
+            points = {x: Tensor(at) for x, at in explained.places.items()}
+            gradients: Points = score.gradients(points, Tensor(explained.scores))
         else:
             gradients = score.smoothed() if method == SMOOTHGRAD else score.along_paths()
         for x, at in explained.places.items():

@@ -22,6 +22,7 @@ from onnx_autodiff.shapes.facts import Facts
 from onnx_autodiff.shapes.infer import SHAPE_RULES, Site
 
 FLOAT = ir.DataType.FLOAT
+DOUBLE = ir.DataType.DOUBLE
 _MS = "com.microsoft."
 
 
@@ -33,7 +34,7 @@ class Operands:
 
     def __getitem__(self, index: int) -> Tensor:
         x = self._given(index)
-        return self._twins[x.value] if x.value in self._twins else x.cast(FLOAT)
+        return self._twins[x.value] if x.value in self._twins else x.cast(DOUBLE if x.dtype == DOUBLE else FLOAT)
 
     def levels(self, index: int) -> Tensor:
         """An input that may be a weight, of which onnxruntime would fold a Cast into a resident float copy."""
@@ -108,7 +109,8 @@ def dequantize_linear(n: Call) -> Tensor:
     """For the gradient of a scale. A frozen weight's node is on no active path, and stays."""
     x, axis = Operands(n), n.int("axis")
     levels = x[0] if n.optional(2) is None else x[0] - x.spread(2, axis, x[0])
-    return (levels * x.spread(1, axis, levels)).cast(n.output.dtype)
+    scale = x.spread(1, axis, levels)
+    return (levels.cast(scale.dtype) * scale).cast(n.output.dtype)
 
 
 def _conv(n: Call, x: Operands) -> Tensor:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import onnx_ir as ir
-
 from onnx_autodiff.emit.arrays import (
     arange,
     count,
@@ -17,6 +15,7 @@ from onnx_autodiff.emit.arrays import (
     scalar,
     shape_of,
     vector,
+    widened,
 )
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Tensor, constant, op
@@ -56,7 +55,7 @@ def average_pool(n: Call, g: Tensor) -> Tensor:
     is_padded = any(n.ints("pads", [])) or n.string("auto_pad").startswith("SAME") or n.int("ceil_mode")
     if n.int("count_include_pad") and is_padded:
         # How much of each window's divisor is image. The operator knows best which padding it counts.
-        ones = full(vector(1, 1, *(dim(x, axis) for axis in _image_axes(n))), 1, ir.DataType.FLOAT)
+        ones = full(vector(1, 1, *(dim(x, axis) for axis in _image_axes(n))), 1, widened(g).dtype)
         g = g * op.AveragePool(ones, **n.node.attributes).cast(g.dtype)
     return _over_windows(n, g, averaged=True)
 

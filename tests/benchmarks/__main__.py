@@ -5,7 +5,7 @@ import sys
 
 from tests.benchmarks.processes import ROOT, THREADS, cpu_model
 
-BENCHMARKS = ("jobs", "steps", "memory", "lora", "language", "loops", "derivatives", "parallel", "scale")
+BENCHMARKS = ("jobs", "steps", "memory", "lora", "language", "loops", "derivatives", "bridge", "parallel", "scale")
 ON_REQUEST = ("tuning",)  # It needs data from Debian's packages.
 
 

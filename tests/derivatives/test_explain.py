@@ -17,7 +17,7 @@ def test_the_logit_of_the_predicted_class_is_explained(opset):
     SQUARES.opset_import[0].version = opset
     explainer = ad.explain(SQUARES, method="gradient")
     np.testing.assert_allclose(run(explainer, x=X)["x_attribution"], 2 * X * SLOPES, rtol=1e-5)
-    chosen = run(explainer, x=X, class_index=[0, 2, -1, 1])["x_attribution"]
+    chosen = run(explainer, x=X, class_index=np.array([0, 2, -1, 1]))["x_attribution"]
     np.testing.assert_allclose(chosen, 2 * X * np.stack([W.T[0], W.T[2], SLOPES[2], W.T[1]]), rtol=1e-5)
 
 
@@ -45,12 +45,13 @@ def test_smoothgrad_has_the_noise_that_was_asked_for():
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("name", ["cnn", "transformer", "loop", "branch"])
+@pytest.mark.parametrize("name", ["cnn", "mlp", "loop", "branch"])
 def test_each_method_verifies(name, method):
     source, options = EXAMPLES / f"{name}.onnx", {} if method in METHODS[:2] else {"steps": 4}
+    options |= {"of": "last"} if name == "loop" else {}
     if method == "gradcam" and name != "cnn":
         with pytest.raises(ad.UsageError, match="needs a feature map"):
-            ad.explain(source, method=method)
+            ad.explain(source, method=method, **options)
     else:
         explainer = ad.explain(source, method=method, **options)
         assert input_names(explainer)[: len(input_names(source))] == input_names(source)

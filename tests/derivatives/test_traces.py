@@ -29,7 +29,7 @@ def test_both_follow_the_formula(batched):
 def test_a_loss_has_them_too(name):
     source = EXAMPLES / f"{name}.onnx"
     sizes = {"height": 6, "width": 6} if name == "cnn" else {}
-    ad.verify(source, ad.laplacian(source, loss="mse", dim=sizes)).raise_for_failure()
+    ad.verify(source, ad.laplacian(source, loss="last=mse" if name == "loop" else "mse", dim=sizes)).raise_for_failure()
 
 
 def test_a_linear_function_has_none():

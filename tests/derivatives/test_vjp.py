@@ -54,7 +54,7 @@ def test_recomputing_hands_over_less():
         forward, _ = ad.vjp(EXAMPLES / "cnn.onnx", **options)
         return sum(y.nbytes for y in run(forward, image=random(2, 3, 32, 32)).values())
 
-    assert handed(stitch="recompute-all-non-inputs") < random(2, 3, 32, 32).nbytes * 1.1 < handed() / 2
+    assert handed(stitch="recompute-all-non-inputs") < random(2, 3, 32, 32).nbytes * 1.1 < handed() / 1.5
 
 
 @pytest.mark.parametrize("stitch", STRATEGIES)

@@ -18,7 +18,8 @@ ROSENBROCK = parse(
         y = Add(more, second) }"""
 )
 LINE = parse(
-    "g (float[n, 2] t, float[n] seen) => (float[n] miss) { p = MatMul(t, slope)  q = Add(p, offset)  miss = Sub(q, seen) }",
+    "g (float[n, 2] t, float[n] seen) => (float[n] miss)"
+    " { p = MatMul(t, slope)  q = Add(p, offset)  miss = Sub(q, seen) }",
     slope=np.float32([1, 2]),
     offset=np.float32([3]),
 )

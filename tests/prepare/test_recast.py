@@ -77,7 +77,8 @@ BODIES = {
     ),
     "class token": ("h = MatMul(x, w)  y = Concat<axis=1>( token, h)", "3, 6"),
     "recurrent": (
-        "t = Transpose<perm=[1, 0, 2]>(x)  all, last = LSTM<hidden_size=6>(t, lw, lr, , , state)  y = Reshape(last, rows)",
+        "t = Transpose<perm=[1, 0, 2]>(x)  all, last = LSTM<hidden_size=6>(t, lw, lr, , , state)"
+        "  y = Reshape(last, rows)",
         "6",
     ),
 }

@@ -88,9 +88,9 @@ def test_what_has_no_gradient_is_refused(estimator, reason):
         (SVC(probability=True, random_state=0), SPECIES, "predict_proba"),
         (SVC(probability=True, random_state=0), np.array(["a", "b"])[SPECIES % 2], "predict_proba"),
         (GaussianProcessRegressor(kernels.RBF(), alpha=0.1, optimizer=None), SPECIES, "predict"),
-        (GaussianProcessRegressor(kernels.Matern(), alpha=0.1, optimizer=None), SPECIES, "predict"),
+        (GaussianProcessRegressor(kernels.RationalQuadratic(), alpha=0.1, optimizer=None), SPECIES, "predict"),
     ],
-    ids=str,
+    ids=lambda value: str(value).split("\n")[0][:50] if not isinstance(value, np.ndarray) else "",
 )
 def test_a_kernel_method_has_scikit_learns_slopes(estimator, target, method, dtype):
     options = {"optim": "cdist"} if isinstance(estimator, GaussianProcessRegressor) else None
@@ -98,7 +98,7 @@ def test_a_kernel_method_has_scikit_learns_slopes(estimator, target, method, dty
     function, step = ad.Function(model, dtype=dtype), 1e-5
     columns = [(predict(ROWS + step * unit) - predict(ROWS - step * unit)) / (2 * step) for unit in np.eye(4)]
     wanted = np.stack(columns, -1).reshape(len(ROWS), -1, 4)
-    got = np.einsum("b...bx->b...x", function.jacobian(ROWS)).reshape(len(ROWS), -1, 4)[:, -wanted.shape[1] :]
+    got = np.einsum("b...bx->b...x", function.jacobian(ROWS)).reshape(len(ROWS), -1, 4)[:, : wanted.shape[1]]
     np.testing.assert_allclose(got, wanted, atol=2e-3 * np.abs(wanted).max())
     ad.verify(
         model, wrt=["@inputs"], data={"X": ROWS.astype(dtype or "float32") + 0.1}, dtype=dtype

@@ -5,11 +5,11 @@ import numpy as np
 import onnx_autodiff as ad
 from tests.rules.cases import CASES
 from tests.rules.test_cases import forward, seeds_for, source, static_gradients
-from tests.support.models import random, session
+from tests.support.models import parse, random, run, session
 from tests.support.sampling import sampled
 
 STEP = 1e-5
-REFUSED = ("Det", "MaxRoiPool", "MaxUnpool", "Col2Im", "uantize", "tf_crop_and_resize")
+REFUSED = ("Det", "MaxRoiPool", "MaxUnpool", "Col2Im", "uantize", "DFT", "STFT", "tf_crop_and_resize")
 
 
 def widened(arrays):
@@ -44,3 +44,10 @@ def check(case, loaded, seeds):
     slope = (8 * (ahead - behind) - (far_ahead - far_behind)) / (12 * STEP)
     claimed = sum(np.sum(got[f"{name}_grad"] * random(*x.shape, dtype=float)) for name, x in case.wrt.items())
     assert abs(slope - claimed) < 2e-9 * (abs(slope) + abs(ahead) + 1)
+
+
+def test_a_transform_of_a_power_of_two_is_exact():
+    x, seed = random(2, 8, 2, dtype=float), random(2, 8, 2, dtype=float, seed=1)
+    model = parse("g (float[n, 8, 2] x) => (float[n, 8, 2] y) { y = DFT(x) }")
+    got = run(ad.grad(model, wrt="x", dtype="float64"), x=x, y_grad=seed)["x_grad"]
+    np.testing.assert_allclose(got @ [1, 1j], 8 * np.fft.ifft(seed @ [1, 1j]), atol=1e-13)

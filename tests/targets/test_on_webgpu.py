@@ -9,7 +9,7 @@ import pytest
 import onnx_autodiff as ad
 from tests.rules.runtime import CANNOT_RUN
 from tests.support.devices import webgpu
-from tests.support.models import as_proto, parse, random, run
+from tests.support.models import EXAMPLES, as_proto, parse, random, run
 from tests.targets.steps import PROBLEMS
 from tests.targets.web import JSEP, browser
 
@@ -115,3 +115,11 @@ def test_the_default_target_avoids_the_known_faults(provider, fault, request):
     derived = as_proto(ad.grad(source, wrt="x"))
     feeds = {"x": random(*x), "y_grad": random(*run(source, x=random(*x))["y"].shape)}
     assert_close(request.getfixturevalue(provider)(derived, feeds)[0], run(derived, feeds))
+
+
+@pytest.mark.parametrize("provider", ["wasm", "webgpu"])
+@pytest.mark.parametrize("method", ["gradient", "gradcam", "integrated-gradients", "smoothgrad", "gradient-shap"])
+def test_an_explanation_runs_in_the_browser(method, provider, jsep):
+    steps = {} if method.startswith("grad") and "shap" not in method else {"steps": 4}
+    explainer, feeds = ad.explain(EXAMPLES / "cnn.onnx", method=method, **steps), {"image": random(2, 3, 16, 16)}
+    assert_close(jsep(explainer, feeds, executionProviders=[provider])[0], run(explainer, feeds))

@@ -19,7 +19,7 @@ from onnx_autodiff.prepare.pipeline import refresh_facts
 from onnx_autodiff.shapes.facts import FLOATS, facts_of
 
 _SINGLE = ir.DataType.FLOAT
-_NAMING_A_TYPE = ("to", "dtype", "output_datatype")
+_NAMING_A_TYPE = ("to", "dtype", "output_datatype", "stash_type")
 # The standard takes these only in float32, and no gradient passes them.
 _SINGLE_INPUTS = {"Resize": (2,), "NonMaxSuppression": (0, 1, 3, 4), f"{ML}.ZipMap": (0,)}
 

@@ -35,10 +35,25 @@ def with_double_forms(model: ir.Model, forms: Forms) -> Forms:
 def lacking_double_kernels(model: ir.Model) -> list[Blocker]:
     def lacks_one(node: ir.Node) -> bool:
         is_foreign = node.domain in ("com.microsoft", "ai.onnx.ml") and node.op_type != "LabelEncoder"
-        return (is_foreign or operator_name(node) in (*_FORMS, *_FORMLESS)) and _takes_doubles(node)
+        is_single = is_foreign or operator_name(node) in (*_FORMS, *_FORMLESS) or _is_rough_transform(node)
+        return is_single and _takes_doubles(node)
 
     nodes = filter(lacks_one, all_nodes(model)) if model.meta.get(RETYPED) == ir.DataType.DOUBLE else ()
     return blockers_at(dict.fromkeys(nodes, "onnxruntime has no float64 kernel for it"), model, "Leave out --dtype")
+
+
+def _is_rough_transform(node: ir.Node) -> bool:
+    """onnxruntime's DFT has all the digits of float64 only for a length that is a power of two."""
+    if operator_name(node) != "DFT":
+        return False
+    x, length, axis = (value and facts_of(value) for value in (*node.inputs, None, None)[:3])
+    along = axis.items if axis else [node.attributes.get_int("axis", -2)]
+    if length is not None or x is None or x.shape is None or not along or not isinstance(along[0], int):
+        size = length.items[0] if length and length.items else None
+    else:
+        size = x.shape[along[0]]
+        size = 2 * (size - 1) if all(map(node.attributes.get_int, ("inverse", "onesided"))) else size
+    return not isinstance(size, int) or size.bit_count() != 1
 
 
 def _takes_doubles(node: ir.Node) -> bool:

@@ -77,6 +77,7 @@ _FORMULAS: dict[str, Callable[[Call, Tensor], Tensor]] = {
     "LeakyRelu": lambda n, x: op.Where(x > 0, x, x * n.float("alpha")),
     "PRelu": lambda n, x: op.Where(x > 0, x, x * n.inputs[1]),
     "ThresholdedRelu": lambda n, x: op.Where(x > n.float("alpha"), x, 0),
+    "Shrink": lambda n, x: op.Where(op.Abs(x) > n.float("lambd"), x - op.Sign(x) * n.float("bias"), 0),
     "Elu": lambda n, x: _negative_part(x, lambda z: (op.Exp(z) - 1) * n.float("alpha")),
     "Celu": lambda n, x: op.Elu(x / n.float("alpha")) * n.float("alpha"),
     "Selu": lambda n, x: op.Elu(x, alpha=n.float("alpha")) * n.float("gamma"),

@@ -15,7 +15,7 @@ from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.rewrite import rewrite
 from onnx_autodiff.emit.tensor import Tensor
 from onnx_autodiff.graph.marks import is_ours
-from onnx_autodiff.graph.scopes import operator_name, roots, subgraphs
+from onnx_autodiff.graph.scopes import operator_name, reads, roots, subgraphs
 from onnx_autodiff.shapes.dims import Dim, Symbolic
 from onnx_autodiff.shapes.facts import Kind, facts_of
 
@@ -40,11 +40,12 @@ def _plans(graph: ir.Graph, outer: Mapping[Dim, Place]) -> Iterator[tuple[ir.Nod
             if isinstance(size, Symbolic):
                 first.setdefault(size, (value, axis))
 
-    # An input that nothing reads may have been fed at any size.
-    for value in graph.inputs:
-        if value.uses():
-            note(value)
+    # An input counts from its first use. An unread one may have any size, and a forward pass must not need a seed.
+    unread = set(graph.inputs)
     for node in graph:
+        for value in (value for value in reads(node) if value in unread):
+            unread.remove(value)
+            note(value)
         if operator_name(node) == "Shape" and is_ours(node):
             sizes = facts_of(node.outputs[0]).items
             if sizes is not None and all(isinstance(size, int) or size in first for size in sizes):

@@ -76,6 +76,7 @@ class Composed:
     def _derived(self, command: str, **changes: object) -> ir.Model:
         kept = declared(TAKEN_BY[command]).keys() & self._record.options.keys() - {"diagonal", "target", "opset"}
         options = {name: value for name, value in from_stored(self._record.options).items() if name in kept}
+        options = options | {"of": []} if options.get("loss") else options  # The record names the loss there.
         mode = {"dropout": "off"} if command == "grad" else {}
         return derive(command, self._source, options | mode | changes | {"rules": self._rules})[0]
 

@@ -1,6 +1,8 @@
 from tests.rules.case import Case
 
 SIX = "coefficients = [0.5, -1.0, 2.0, 0.3, 0.7, -0.2]"
+VECTORS = "support_vectors = [1.0, 0.5, -1.0, 0.2, 0.3, -0.7], coefficients = [0.5, -1.0, 2.0], rho = [0.1]"
+VECTORS += ", kernel_params = [0.4, 0.3, 2.0]"
 
 
 def ml(text, **values):
@@ -23,5 +25,18 @@ CASES = [
             ("intercepts = [0.1, 0.2, -0.3], classlabels_ints = [7, 8, 9]", (4, 2)),
             ("intercepts = [0.1], classlabels_ints = [4, 2]", (4, 6)),
         )
+    ),
+    *(
+        ml(f'y = SVMRegressor<{VECTORS}, n_supports = 3, kernel_type = "{kernel}">(x)', x=(4, 2))
+        for kernel in ("LINEAR", "POLY", "RBF", "SIGMOID")
+    ),
+    ml(
+        f"label, y = SVMClassifier<{VECTORS}, vectors_per_class = [1, 2], classlabels_ints = [4, 2],"
+        ' kernel_type = "RBF">(x)',
+        x=(4, 2),
+    ),
+    *(
+        Case(f'y = com.microsoft.CDist<metric = "{metric}">(a, b)', a=(3, 2), b=(4, 2))
+        for metric in ("euclidean", "sqeuclidean")
     ),
 ]
