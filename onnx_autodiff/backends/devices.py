@@ -27,7 +27,7 @@ class Device:
 
 
 def hold(arrays: Arrays, provider: Provider) -> State:
-    """A state of its own that starts as `arrays`."""
+    """It takes over `arrays`, and may write in them."""
     return CpuState(arrays) if provider.is_cpu else DeviceState(arrays, start(provider).memory)
 
 

@@ -153,13 +153,16 @@ class Session:
         try:
             for name in self._inputs.intersection(inputs):
                 binding.bind_ortvalue_input(name, inputs[name])
-            for name, memory in (allocated or {}).items():  # The public method knows only some vendors.
-                binding._iobinding.bind_output(name, (memory or _MAIN_MEMORY)._get_c_device())
-            for name, buffer in outputs.items():
-                binding.bind_ortvalue_output(name, buffer)
+            self.bind_outputs(binding, outputs, allocated or {})
         except Exception as error:
             raise UsageError(f"{self._provider.name} cannot hold the state: {plain_message(error)}.") from error
         return binding
+
+    def bind_outputs(self, binding: ort.IOBinding, outputs: Buffers, allocated: Places) -> None:
+        for name, memory in allocated.items():  # The public method knows only some vendors.
+            binding._iobinding.bind_output(name, (memory or _MAIN_MEMORY)._get_c_device())
+        for name, buffer in outputs.items():
+            binding.bind_ortvalue_output(name, buffer)
 
     def run_bound(self, binding: ort.IOBinding, feeds: Mapping[str, NDArray[Any]]) -> None:
         try:

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+import onnx_ir as ir
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from onnx_autodiff.backends.session import Buffers, Session, view
+from onnx_autodiff.backends.loading import load_consuming
+from onnx_autodiff.backends.session import Buffers, Runtime, Session, view
+from onnx_autodiff.backends.update import Update
 
 Arrays = Mapping[str, NDArray[Any]]
 Run = Callable[[Arrays], None]
@@ -17,10 +22,15 @@ Run = Callable[[Arrays], None]
 
 class State(abc.ABC):
     buffers: Buffers  # The present state, which a later step may overwrite
+    update: Update | None = None
 
     @abc.abstractmethod
     def arrays(self) -> dict[str, NDArray[Any]]:
         """As `buffers`, and not copied if they lie in main memory."""
+
+    def load(self, model: ir.Model, following: Mapping[str, str], runtime: Runtime) -> Session:
+        """It consumes `model`, for a `runner` with the same `following`."""
+        return load_consuming(model, runtime)
 
     @abc.abstractmethod
     def runner(self, session: Session, reads: Buffers, writes: Buffers, following: Mapping[str, str]) -> Run:
@@ -31,25 +41,35 @@ class State(abc.ABC):
 
 
 class CpuState(State):
-    """Two sets of buffers, which are bound once. Each step reads one and writes the other."""
+    """It exists once, and is updated in place."""
 
     def __init__(self, arrays: Arrays) -> None:
-        self._sides = [{name: view(array.copy()) for name, array in arrays.items()} for _ in range(2)]
-        self._side, self.buffers = 0, self._sides[0]
+        self._arrays = {name: np.require(array, requirements="CAW") for name, array in arrays.items()}
+        self.buffers = {name: view(array) for name, array in self._arrays.items()}
 
     def arrays(self) -> dict[str, NDArray[Any]]:
-        return {name: buffer.numpy() for name, buffer in self.buffers.items()}
+        return dict(self._arrays)
+
+    def load(self, model: ir.Model, following: Mapping[str, str], runtime: Runtime) -> Session:
+        if following:
+            self.update = Update(model, following, runtime)
+        return load_consuming(model, runtime)
 
     def runner(self, session: Session, reads: Buffers, writes: Buffers, following: Mapping[str, str]) -> Run:
-        bindings = [
-            session.bind({**side, **reads}, {**writes, **{output: other[name] for name, output in following.items()}})
-            for side, other in (self._sides, self._sides[::-1])
-        ]
+        lasting, update = {**self.buffers, **reads, **writes}, self.update
+        if not following or update is None:
+            return functools.partial(session.run_bound, session.bind({**self.buffers, **reads}, writes))
+        binding = session.bind({**self.buffers, **reads}, {})
+        handed = dict.fromkeys(name for name in update.handed if name not in writes)
 
         def run(feeds: Arrays) -> None:
-            session.run_bound(bindings[self._side], feeds)
-            self._side ^= bool(following)
-            self.buffers = self._sides[self._side]
+            try:
+                session.bind_outputs(binding, writes, handed)
+                session.run_bound(binding, feeds)
+                fed = {name: view(array) for name, array in feeds.items() if name in update.operands}
+                update(lasting | fed | dict(zip(handed, binding.get_outputs())))
+            finally:
+                binding.clear_binding_outputs()  # The next step's activations can use the gradients' memory.
 
         return run
 
@@ -61,7 +81,7 @@ class DeviceState(State):
     """
 
     def __init__(self, arrays: Arrays, memory: ort.OrtDevice | None) -> None:
-        self.buffers = {name: view(array.copy()) for name, array in arrays.items()}
+        self.buffers = {name: view(np.require(array, requirements="CAW")) for name, array in arrays.items()}
         self._memory, self._latest = memory, None
         self._session: Session | None = None  # It comes last, since its buffers must be freed before it is.
 

@@ -105,6 +105,9 @@ class Tensor:
     def __rmod__(self, other: Operand) -> Tensor:
         return _remainder(*_alike(other, self))
 
+    def __pow__(self, other: Operand) -> Tensor:
+        return op.Pow(*_alike(self, other))
+
     def __neg__(self) -> Tensor:
         return _arithmetic("Neg", self)
 

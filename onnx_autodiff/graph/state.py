@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 from collections.abc import Callable, Collection, Container, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,6 +28,7 @@ HEAD = "optimizer.head."  # Before the place of a new head: a mark from which `e
 HEAD_WEIGHTS = ("new_head.weight", "new_head.bias")
 
 _LATEST = "optimizer.latest."  # Before a weight's name in a file
+_FEW_ELEMENTS = 1 << 16
 _STATE = "onnx_autodiff.state"
 _UNREADABLE = (OSError, ValueError, TypeError, KeyError, MemoryError, safetensors.SafetensorError)
 _Reader = Callable[[], Mapping[str, Array]]
@@ -113,12 +115,19 @@ def read_file(path: Path) -> StateFile:
             if header.get("format", FORMAT) > FORMAT:
                 raise FileError(f"{path} is in state format {header['format']}. Upgrade onnx-autodiff to read it.")
             arrays = {name: np.zeros(z["shape"], z["type"]) for name, z in dict(header.get("zeros", {})).items()}
-            arrays |= {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+            arrays |= {name: _tensor(file, name, path) for name in file.keys()}  # noqa: SIM118 (not a dict)
     except _UNREADABLE as error:
         remedy = "Give a safetensors file that `grad` or `fit` wrote"
         raise FileError(f"cannot read the state file {path}: {error}. {remedy}.") from error
     latest = {name.removeprefix(_LATEST): arrays.pop(name) for name in list(arrays) if name.startswith(_LATEST)}
     return StateFile(arrays, header.get("source"), header.get("progress"), latest=latest)
+
+
+def _tensor(file: Any, name: str, path: Path) -> Array:
+    """The pages of an open file stay in memory beside their copies, so it is opened anew for a large tensor."""
+    is_large = math.prod(file.get_slice(name).get_shape()) > _FEW_ELEMENTS
+    with safetensors.safe_open(path, "numpy") if is_large else contextlib.nullcontext(file) as own:
+        return np.asarray(own.get_tensor(name))
 
 
 def write_file(file: StateFile, path: Path) -> None:

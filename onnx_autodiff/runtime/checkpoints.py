@@ -21,13 +21,14 @@ from onnx_autodiff.runtime.step_model import Signature, StepLike, path_of
 
 
 def starting_state(step: StepLike, models: list[ir.Model], state: StateLike | None, seed: int | None) -> StateFile:
-    """`state`, or the step model's own. One that holds only weights and statistics gets a fresh optimizer."""
+    """`state`, or the step model's own, in new arrays. One of only weights and statistics gets a fresh optimizer."""
     signature, path = Signature.of(models), path_of(step)
     state = state_files.file_beside(path) if state is None and path is not None else state
     if isinstance(state, str | os.PathLike):
         file, subject = state_files.read_file(Path(state)), str(state)
     else:
-        file, subject = StateFile(state_files.carried_by(models[0]) if state is None else state), "the state"
+        given = state_files.carried_by(models[0]) if state is None else state
+        file, subject = StateFile({name: np.array(array) for name, array in given.items()}), "the state"
     if state is None and not file.arrays:
         raise UsageError("this step model carries no state. Pass state=ad.initial_state(step, source=model).")
     remedy = "Give a state of this step model"

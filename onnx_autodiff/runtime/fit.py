@@ -11,6 +11,7 @@ from typing import Unpack
 from onnx_autodiff import interrupts
 from onnx_autodiff.backends.providers import Provider
 from onnx_autodiff.backends.session import Runtime
+from onnx_autodiff.backends.update import GRAPH
 from onnx_autodiff.data.dataset import Dataset
 from onnx_autodiff.errors import AutodiffWarning, UsageError
 from onnx_autodiff.graph.outputs import files_at
@@ -40,12 +41,14 @@ class Fitted:
         epochs: All of them, also those before a resume.
         before: The metrics on the validation data before training.
         kept: The epoch whose weights the state holds.
+        update: "compiled" if the optimizer ran as a kernel for this machine, and "graph" if onnxruntime ran its nodes.
     """
 
     state: dict[str, Array]
     epochs: list[Epoch]
     before: Metrics
     kept: Epoch
+    update: str
 
 
 @documented(FitOptions)
@@ -118,8 +121,8 @@ def train(
             **rates.identity,
         }
         position = Position.resumed(record, settings, checkpoint) if checkpoint else Position(settings)
-        kept = {name: start.arrays[name] for name in stepper.signature.trained} if position.best(metric) else {}
-        del start, arrays  # The stepper has its own copies.
+        kept = {name: start.arrays[name].copy() for name in stepper.signature.trained} if position.best(metric) else {}
+        del start, arrays
         validate = None if validation is None else _validator(validation, stepper, evaluator, batch_size, metric, ranks)
         if options["probe"]:
             probed_term(stepper, evaluator())
@@ -139,8 +142,9 @@ def train(
             run.end_epoch(validate() if validate else {})
     for message in _doubts(position, metric):
         warnings.warn(message, AutodiffWarning, stacklevel=3)
-    final = {name: array.copy() for name, array in (stepper.state.arrays() | run.kept).items()}
-    return Fitted(final, position.done, position.before, position.best(metric) or position.done[-1])
+    final, update = stepper.state.arrays() | run.kept, stepper.state.update
+    kind = (update.kind if update else None) or GRAPH
+    return Fitted(final, position.done, position.before, position.best(metric) or position.done[-1], kind)
 
 
 def _doubts(position: Position, metric: str | None) -> Iterator[str]:

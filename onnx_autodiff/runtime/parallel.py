@@ -6,7 +6,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from onnx_autodiff.backends.loading import load_consuming
 from onnx_autodiff.backends.session import view
 from onnx_autodiff.graph.tensors import Array
 from onnx_autodiff.runtime.layout import Batch
@@ -54,9 +53,8 @@ class SplitStepper(Stepper):
         cut = {name: view(array) for name, array in (self._gradients.tensors | self._statistics.tensors).items()}
         self._differentiate_part = self.state.runner(self._forward, {}, cut, {})
         applied = {signature.applied: view(self._applied)}
-        self._update = self.state.runner(
-            load_consuming(parts.models[1], parts.runtime), cut, applied, signature.following
-        )
+        update = self.state.load(parts.models[1], signature.following, parts.runtime)
+        self._update = self.state.runner(update, cut, applied, signature.following)
         self._own_seed = {}
         if signature.seed is not None:
             seed = int(state[signature.seed]) + ranks.rank * _SEED_STRIDE

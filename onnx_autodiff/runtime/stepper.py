@@ -11,7 +11,6 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.backends.devices import hold
-from onnx_autodiff.backends.loading import load_consuming
 from onnx_autodiff.backends.session import Runtime, view
 from onnx_autodiff.graph.manifest import Examples
 from onnx_autodiff.graph.scopes import name_of
@@ -33,7 +32,7 @@ class Outcome:
 
 
 class Parts(NamedTuple):
-    """`models` are a whole step or its halves, which a stepper consumes. It takes the `prefix` out of them."""
+    """`models` are a whole step or its halves. A stepper consumes them and `state`, and takes the `prefix` out."""
 
     models: list[ir.Model]
     state: Mapping[str, Array]
@@ -57,7 +56,7 @@ class Stepper(abc.ABC):
         self.prefix = prefix
         if prefix is not None:
             prefix.remove_from(models[0])
-        self._forward = load_consuming(models[0], runtime)
+        self._forward = self.state.load(models[0], signature.following if len(models) == 1 else {}, runtime)
         self._forward.require_provider()
 
     def checked(

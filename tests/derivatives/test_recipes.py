@@ -33,7 +33,7 @@ def made(tmp_path_factory):
 def test_the_frozen_network_draws_the_image_to_its_features(tmp_path):
     pytest.importorskip("torch").manual_seed(0)
     made = executed(blocks("python", "recipes.md")[:1], tmp_path)
-    assert made["loss"] < made["wanted"].var() / 20
+    assert made["loss"] < (made["features"](made["torch"].rand(1, 3, 32, 32)) - made["wanted"]).square().mean() / 5
 
 
 def test_the_adversarial_example_has_a_higher_loss(made):

@@ -1,0 +1,79 @@
+"""`Trainer` cuts the update out of a step and runs it in place, compiled or not. The plain graph is the reference."""
+
+import numpy as np
+import pytest
+
+import onnx_autodiff as ad
+from onnx_autodiff.backends import compiler, update
+from tests.support.models import parse, random, session
+
+NETWORK = """g (float[n, 6] x) => (float[n, 3] y, float[n, 3] unread) {
+    h = MatMul(x, w)  a = BatchNormalization(h, scale, bias, mean, variance)  t = Tanh(a)  z = MatMul(t, v)
+    y = Mul(z, gain)  unread = MatMul(h, v) }"""
+WEIGHTS = {"w": random(6, 37), "v": random(37, 3) / 6, "gain": np.float32([0.7]), "mean": random(37)}
+WEIGHTS |= {"scale": random(37, seed=1), "bias": random(37, seed=2), "variance": np.ones(37, np.float32)}
+OPTIMIZERS = ("sgd", "adam", "adamw", "adamax", "lamb", "adagrad", "rmsprop", "adadelta")
+SETTINGS = [
+    *({"optimizer": name, "weight_decay": 0.1, **more} for name in OPTIMIZERS for more in ({}, {"accumulate": 2})),
+    {"optimizer": "sgd", "momentum": 0.9, "dampening": 0.1, "maximize": True, "clip_norm": 0.1},
+    {"optimizer": "adam", "amsgrad": True, "accumulate": 2, "clip_norm": 0.1},
+    {"optimizer": "rmsprop", "centered": True, "momentum": 0.5, "rate_scale": {"w": 0.1}},
+    {"optimizer": "adamw", "split": True, "clip_norm": 0.1},
+    *({"optimizer": name, "target": target} for name in ("adadelta", "lamb") for target in ("webgpu", "openvino")),
+    {"optimizer": "adadelta", "target": "popart", "dim": {"n": 8}, "accumulate": 2},
+    {"optimizer": "adamw", "opset": 11},
+]
+
+
+def batches(dtype):
+    """The third is skipped."""
+    for seed in range(7):
+        yield {"x": random(8, 6, seed=seed).astype(dtype), "target": random(8, 3, seed=seed).astype(dtype)} | (
+            {"x": np.full((8, 6), np.finfo(dtype).max)} if seed == 2 else {}
+        )
+
+
+def assert_follows_the_graph(source, settings, kind, dtype=np.float32):
+    step = ad.grad(source, loss="y=mse", **settings)
+    whole = ad.grad(source, loss="y=mse", **settings | {"split": False})
+    state, plain = ad.initial_state(whole, source=source), session(whole)
+    given = {name: array.copy() for name, array in state.items()}
+    trainer, wanted = ad.Trainer(step, given), state
+    for batch in batches(dtype):
+        feeds = {**wanted, **batch, "learning_rate": np.array(0.01, np.float32)}
+        loss, *following = plain.run(["loss", *(f"{name}_next" for name in state)], feeds)
+        np.testing.assert_allclose(trainer.step(batch, 0.01), loss, rtol=1e-5)
+        wanted = dict(zip(state, following))
+    assert trainer._stepper.state.update.kind == kind
+    assert not np.array_equal(wanted["w"], state["w"])
+    for name, array in trainer.state.items():
+        assert np.linalg.norm(array - wanted[name]) <= 1e-4 * np.linalg.norm(wanted[name] - state[name]), name
+        np.testing.assert_array_equal(given[name], state[name])
+
+
+@pytest.fixture(params=["compiled", "graph"])
+def kind(request, monkeypatch):
+    monkeypatch.setattr(update, "_FEWEST_COMPILED", 0 if request.param == "compiled" else np.inf)
+    return request.param
+
+
+@pytest.mark.parametrize("settings", SETTINGS, ids=lambda settings: " ".join(map(str, settings.items())))
+def test_each_optimizer(settings, kind):
+    assert_follows_the_graph(parse(NETWORK, **WEIGHTS), settings, kind)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("float16", np.float16), ("double", np.float64)])
+def test_other_types(name, dtype, kind):
+    text = f"g ({name}[n, 6] x) => ({name}[n, 3] y) {{ y = MatMul(x, w) }}"
+    source = parse(text, w=(random(6, 3) / 8).astype(dtype))
+    assert_follows_the_graph(source, {"optimizer": "adamw"}, kind, dtype)
+
+
+def test_the_graph_runs_if_compiling_fails(monkeypatch):
+    source = parse("g (float[n, 99] x) => (float[n, 99] y) { y = MatMul(x, w) }", w=random(99, 99))
+    step, data = ad.grad(source, loss="mse", optimizer="sgd"), {"x": random(8, 99), "target": random(8, 99, seed=1)}
+    fast = ad.fit(step, data, state=ad.initial_state(step, source=source))
+    monkeypatch.setattr(compiler, "_FLAGS", ("--no-such-flag",))
+    plain = ad.fit(step, data, state=ad.initial_state(step, source=source))
+    assert (fast.update, plain.update) == ("compiled", "graph")
+    np.testing.assert_array_equal(fast.state["w"], plain.state["w"])
