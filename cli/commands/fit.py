@@ -31,8 +31,8 @@ def fit(context: click.Context, /, step_model: Path, output: str, as_json: bool,
     steps, kept = sum(epoch.steps for epoch in fitted.epochs), fitted.kept
     if rank == 0 and as_json:
         measured = {"epochs": list(map(asdict, fitted.epochs)), "before": fitted.before, "after": kept.metrics}
-        measured |= {"kept": kept.number, "update": fitted.update}
-        print_json({"files": [str(output)], "steps": steps, **for_json(measured)})
+        counts = {"files": [str(output)], "steps": steps, "kept": kept.number}
+        print_json({**counts, "update": fitted.update, **for_json(measured)})
     elif rank == 0:
         best = "" if kept is fitted.epochs[-1] else f", with the weights of epoch {kept.number}"
         print_line(f"Wrote {output}, after {counted(steps, 'step')}{best}: {losses(kept)}.", "bold green")

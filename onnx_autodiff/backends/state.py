@@ -44,7 +44,7 @@ class CpuState(State):
     """It exists once, and is updated in place."""
 
     def __init__(self, arrays: Arrays) -> None:
-        self._arrays = {name: np.require(array, requirements="CAW") for name, array in arrays.items()}
+        self._arrays = {name: np.require(array, requirements=["C", "A", "W"]) for name, array in arrays.items()}
         self.buffers = {name: view(array) for name, array in self._arrays.items()}
 
     def arrays(self) -> dict[str, NDArray[Any]]:
@@ -81,7 +81,7 @@ class DeviceState(State):
     """
 
     def __init__(self, arrays: Arrays, memory: ort.OrtDevice | None) -> None:
-        self.buffers = {name: view(np.require(array, requirements="CAW")) for name, array in arrays.items()}
+        self.buffers = {name: view(np.require(array, requirements=["C", "A", "W"])) for name, array in arrays.items()}
         self._memory, self._latest = memory, None
         self._session: Session | None = None  # It comes last, since its buffers must be freed before it is.
 

@@ -23,7 +23,7 @@ WITH_FUNCTION = parse(
 )
 
 seeded = settings(
-    max_examples=int(os.environ.get("DAMAGE_EXAMPLES", 100)),
+    max_examples=int(os.environ.get("DAMAGE_EXAMPLES", 150)),
     derandomize=True,
     database=None,
     deadline=None,

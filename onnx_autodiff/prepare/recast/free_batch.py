@@ -93,6 +93,8 @@ class _Mender:
         before = math.prod(self._fixed[input_of(reshape)][:axis]) * self._outers.get(size, 1)
         outers = {place: exact_quotient(before, math.prod(wanted[:place])) for place in range(len(wanted))}
         within = [(place, outer) for place, outer in outers.items() if outer is not None]
+        if len(within) > 1 and within[-1][0] == len(wanted) - 1 and wanted[-1] != self._size and before != 1:
+            within.pop()  # The last axis holds features, so a batch of one has joined the axis before it.
         place, outer = next(
             ((place, outer) for place, outer in within if outer == 1), within[-1] if within else (None, 1)
         )

@@ -17,7 +17,7 @@ from onnx_autodiff.primitives.registry import Form
 from onnx_autodiff.targets.opsets.elementwise import gelu
 
 _SINGLE = ir.DataType.FLOAT
-_ERF_IS_ONE, _ERF_SPREAD, _ERF_DEGREE = 6, 9, 26
+_ERF_IS_ONE, _ERF_SPREAD, _ERF_DEGREE = 6, 12, 30
 
 
 def _erf(x: Tensor) -> Tensor:
@@ -38,7 +38,9 @@ def _erf_series() -> np.polynomial.Chebyshev:
         return math.erf(x) / x
 
     ends = [1 / (_ERF_IS_ONE**2 + _ERF_SPREAD), 1 / _ERF_SPREAD]
-    return np.polynomial.Chebyshev.interpolate(np.vectorize(quotient), _ERF_DEGREE, ends)
+    fit = functools.partial(np.polynomial.Chebyshev.interpolate, deg=_ERF_DEGREE, domain=ends)
+    rough = fit(np.vectorize(quotient))
+    return rough + fit(lambda t: np.vectorize(quotient)(t) - rough(t))  # The first fit's rounding costs two digits.
 
 
 def _angle(rise: Tensor, run: Tensor) -> Tensor:

@@ -91,6 +91,9 @@ class InputMaker:
         self.free = list(dict.fromkeys(dim for dim in sizes if not isinstance(dim, int) and dim not in self._fixed))
         self._accepted: list[Shapes] = []
         self._ranks: dict[ir.Value, int] = {}
+        # Where an input declares no rank, those of the outputs tell which is meant.
+        outputs = model.graph.outputs if any(facts_of(value).shape is None for value in self._guessed) else ()
+        self._declared = {value: value.shape.rank() for value in outputs if value.shape is not None}
 
     def __iter__(self) -> Iterator[Feeds]:
         """New values without end, at two sizes in turn. Raises `RunError` if the source accepts none."""
@@ -185,9 +188,9 @@ class InputMaker:
 
     def _flaws(self, feeds: Feeds) -> float:
         results = self._source.run(by_name(feeds))
-        for value in self._model.graph.outputs if self._accepted else ():
-            # An exporter's Squeeze takes a batch of one for no batch, which is not how the model is meant to be used.
-            if isinstance(y := results.get(name_of(value)), np.ndarray) and self._ranks.get(value, y.ndim) != y.ndim:
+        # An exporter's Squeeze takes a batch of one for no batch, which is not how the model is meant to be used.
+        for value, rank in (self._ranks if self._accepted else self._declared).items():
+            if isinstance(y := results.get(name_of(value)), np.ndarray) and y.ndim != rank:
                 raise RunError(f"'{value.name}' changes its rank")
         self._ranks |= {
             v: y.ndim for v in self._model.graph.outputs if isinstance(y := results.get(name_of(v)), np.ndarray)
