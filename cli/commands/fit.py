@@ -32,7 +32,7 @@ def fit(context: click.Context, /, step_model: Path, output: str, as_json: bool,
     if rank == 0 and as_json:
         measured = {"epochs": list(map(asdict, fitted.epochs)), "before": fitted.before, "after": kept.metrics}
         counts = {"files": [str(output)], "steps": steps, "kept": kept.number}
-        print_json({**counts, "update": fitted.update, **for_json(measured)})
+        print_json({**counts, "compiled": fitted.compiled, **for_json(measured)})
     elif rank == 0:
         best = "" if kept is fitted.epochs[-1] else f", with the weights of epoch {kept.number}"
         print_line(f"Wrote {output}, after {counted(steps, 'step')}{best}: {losses(kept)}.", "bold green")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,16 +14,23 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from onnx_autodiff.backends.loading import load_consuming
+from onnx_autodiff.backends.native.operators import with_kernels
 from onnx_autodiff.backends.session import Buffers, Runtime, Session, view
 from onnx_autodiff.backends.update import Update
 
 Arrays = Mapping[str, NDArray[Any]]
 Run = Callable[[Arrays], None]
 
+_FEWEST_COMPILED = 1 << 12  # Elements of the state. Below that, compiling takes longer than it is likely to save.
+
 
 class State(abc.ABC):
     buffers: Buffers  # The present state, which a later step may overwrite
-    update: Update | None = None
+
+    @property
+    def compiled(self) -> list[str]:
+        """The kinds of work that have run as kernels for this machine."""
+        return []
 
     @abc.abstractmethod
     def arrays(self) -> dict[str, NDArray[Any]]:
@@ -46,17 +54,28 @@ class CpuState(State):
     def __init__(self, arrays: Arrays) -> None:
         self._arrays = {name: np.require(array, requirements=["C", "A", "W"]) for name, array in arrays.items()}
         self.buffers = {name: view(array) for name, array in self._arrays.items()}
+        self._may_compile = sum(array.size for array in arrays.values()) >= _FEWEST_COMPILED
+        self._update: Update | None = None
+        self._kinds: set[str] = set()
+
+    @property
+    def compiled(self) -> list[str]:
+        return sorted(self._kinds | ({"update"} if self._update and self._update.is_compiled else set()))
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         return dict(self._arrays)
 
     def load(self, model: ir.Model, following: Mapping[str, str], runtime: Runtime) -> Session:
         if following:
-            self.update = Update(model, following, runtime)
-        return load_consuming(model, runtime)
+            self._update = Update(model, following, runtime, may_compile=self._may_compile)
+        if not self._may_compile:
+            return load_consuming(model, runtime)
+        with with_kernels(model) as (kinds, libraries):
+            self._kinds |= kinds
+            return load_consuming(model, replace(runtime, custom_ops=(*runtime.custom_ops, *libraries)))
 
     def runner(self, session: Session, reads: Buffers, writes: Buffers, following: Mapping[str, str]) -> Run:
-        lasting, update = {**self.buffers, **reads, **writes}, self.update
+        lasting, update = {**self.buffers, **reads, **writes}, self._update
         if not following or update is None:
             return functools.partial(session.run_bound, session.bind({**self.buffers, **reads}, writes))
         binding = session.bind({**self.buffers, **reads}, {})

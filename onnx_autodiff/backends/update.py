@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
 from collections.abc import Callable, Mapping
 
 import onnx_ir as ir
 
-from onnx_autodiff.backends.compiler import compiled
-from onnx_autodiff.backends.kernel_source import ENTRY, kernel_source
 from onnx_autodiff.backends.loading import load_consuming
+from onnx_autodiff.backends.native.compiler import compiled
+from onnx_autodiff.backends.native.update import ENTRY, Operand, kernel_source
 from onnx_autodiff.backends.session import Buffers, Runtime
 from onnx_autodiff.errors import Unsupported
 from onnx_autodiff.graph.edit import copy_nodes
-from onnx_autodiff.graph.scopes import is_used, made_by, name_of, reads
+from onnx_autodiff.graph.marks import PRODUCT
+from onnx_autodiff.graph.scopes import is_used, made_by, name_of, sources_of
 from onnx_autodiff.graph.walks import closure
 from onnx_autodiff.passes.dce import erase_dead_code
-
-COMPILED, GRAPH = "compiled", "graph"
-
-_FEWEST_COMPILED = 1 << 12  # Elements of the state. Below that, compiling takes longer than it is likely to save.
 
 
 class Update:
@@ -28,15 +26,15 @@ class Update:
 
     Attributes:
         operands: The names of all that it takes: the state, those values, and some inputs of the step.
-        kind: How it runs. The first call decides that, since it shows the operands' types and sizes.
+        is_compiled: The first call decides that, since it shows the operands' types and sizes.
     """
 
-    def __init__(self, step: ir.Model, following: Mapping[str, str], runtime: Runtime) -> None:
+    def __init__(self, step: ir.Model, following: Mapping[str, str], runtime: Runtime, *, may_compile: bool) -> None:
         graph, self._following, self._runtime = step.graph, following, runtime
         results = [value for value in graph.outputs if value.name in following.values()]
         others = [value for value in graph.outputs if value.name not in following.values()]
-        earlier = {value for value in closure(others, _sources) if not made_by(value, "Constant")}
-        needed = closure(results, lambda value: () if value in earlier else _sources(value))
+        earlier = {value for value in closure(others, sources_of) if not _is_made_again(value)}
+        needed = closure(results, lambda value: () if value in earlier else sources_of(value))
         taken = [value for value in needed if value in earlier or value.producer() is None]
         copies = {value: ir.Value(name=value.name) for value in taken}
         inputs, makers = list(copies.values()), {value.producer() for value in needed if value not in copies}
@@ -50,24 +48,26 @@ class Update:
         graph.inputs[:] = [value for value in graph.inputs if is_used(value) or value.name not in following]
         self.handed = list(map(name_of, handed))
         self.operands = list(dict.fromkeys([*following, *map(name_of, taken)]))
-        self.kind: str | None = None
+        self.is_compiled, self._may_compile = False, may_compile
         self._run: Callable[[Buffers], None] | None = None
 
     def __call__(self, buffers: Buffers) -> None:
         if self._run is None:
             with contextlib.suppress(Unsupported):
-                self._run, self.kind = self._compiled(buffers), COMPILED
-            if self._run is None:
-                self._run, self.kind = self._loaded(buffers), GRAPH
+                if self._may_compile:
+                    self._run, self.is_compiled = self._compiled(buffers), True
+            self._run = self._run or self._loaded(buffers)
             del self._model
         self._run(buffers)
 
     def _compiled(self, buffers: Buffers) -> Callable[[Buffers], None]:
-        arrays = {name: buffers[name].numpy() for name in self.operands}
-        if sum(arrays[name].size for name in self._following) < _FEWEST_COMPILED:
-            raise Unsupported("the state is small")
-        kernel = compiled(kernel_source(self._model.graph, arrays, self._following))[ENTRY]
-        addresses = ctypes.c_void_p * len(arrays)
+        operands = {
+            name: Operand(ir.DataType(buffers[name].element_type()), math.prod(buffers[name].shape()))
+            for name in self.operands
+        }
+        with compiled(kernel_source(self._model.graph, operands, self._following)) as library:
+            kernel = library.functions[ENTRY]
+        addresses = ctypes.c_void_p * len(operands)
         return lambda buffers: kernel(addresses(*[buffers[name].data_ptr() for name in self.operands]))
 
     def _loaded(self, buffers: Buffers) -> Callable[[Buffers], None]:
@@ -79,5 +79,7 @@ class Update:
         return lambda buffers: session.run_bound(session.bind(buffers, results), {})
 
 
-def _sources(value: ir.Value) -> list[ir.Value]:
-    return reads(node) if (node := value.producer()) else []
+def _is_made_again(value: ir.Value) -> bool:
+    """onnxruntime would copy a view to hand it over."""
+    node = made_by(value, "Constant", "Identity", "Reshape")
+    return node is not None and PRODUCT not in node.metadata_props

@@ -9,7 +9,15 @@ import onnx_ir as ir
 
 from onnx_autodiff.errors import UsageError, list_names
 from onnx_autodiff.graph.names import TOKEN_MASK
-from onnx_autodiff.graph.scopes import behind, input_of, made_by, name_of, operator_name, reads, required_inputs
+from onnx_autodiff.graph.scopes import (
+    behind,
+    input_of,
+    made_by,
+    name_of,
+    operator_name,
+    required_inputs,
+    sources_of,
+)
 from onnx_autodiff.graph.tensors import stored_tensor
 from onnx_autodiff.graph.traits import COPYING, DEQUANTIZERS, ELEMENTWISE, VIEWS
 from onnx_autodiff.graph.walks import closure
@@ -38,7 +46,7 @@ def aim(program: Program) -> Explained:
     inline_calls(model, keeps=lambda node: operator_name(node) in program.rules)
     catalogue = Catalogue(model)
     scores = _scores(catalogue, list(options["of"]))
-    upstream = closure([scores], lambda value: reads(node) if (node := value.producer()) else ())
+    upstream = closure([scores], sources_of)
     data = [value for value in required_inputs(model.graph) if value in upstream]
     embeddings = {ids: found for ids in data if not facts_of(ids).is_float and (found := _embedding(ids, model))}
     words = sorted(embeddings, key=lambda ids: embeddings[ids][0])[-1:]  # The others number segments or positions.

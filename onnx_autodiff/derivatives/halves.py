@@ -16,7 +16,15 @@ from onnx_autodiff.graph.edit import copy_model, copy_nodes, copy_value
 from onnx_autodiff.graph.manifest import Port, Role
 from onnx_autodiff.graph.names import Namespace
 from onnx_autodiff.graph.randomness import is_random
-from onnx_autodiff.graph.scopes import defined_in, downstream, is_used, name_of, reads, value_names, values_by_name
+from onnx_autodiff.graph.scopes import (
+    defined_in,
+    downstream,
+    is_used,
+    name_of,
+    sources_of,
+    value_names,
+    values_by_name,
+)
 from onnx_autodiff.graph.traits import SHAPE_READERS, VIEWS
 from onnx_autodiff.graph.walks import closure
 from onnx_autodiff.options.strategy import Strategy
@@ -62,7 +70,7 @@ def _handed_over(
     fed = [value for value in graph.inputs if state.is_data(value, whole) or value.is_initializer()]
     varying = downstream([*fed, *(y for node in graph if is_random(node, whole) for y in node.outputs)], graph) - later
     outputs = [value for value in graph.outputs if value.name not in gradients]
-    needed, decisive = {value.producer() for value in closure(outputs, _sources)}, decisive_values(graph, whole)
+    needed, decisive = {value.producer() for value in closure(outputs, sources_of)}, decisive_values(graph, whole)
 
     def is_handed(value: ir.Value) -> bool:
         if value not in varying or (node := value.producer()) is None:
@@ -74,12 +82,8 @@ def _handed_over(
         return any(y in decisive for y in node.outputs) or (strategy.saves and node.op_type not in VIEWS)
 
     results = (value for value in graph.outputs if value.name in gradients)
-    read = closure(results, lambda value: () if is_handed(value) else _sources(value))
+    read = closure(results, lambda value: () if is_handed(value) else sources_of(value))
     return [value for value in defined_in(graph) if value in read and is_handed(value)]
-
-
-def _sources(value: ir.Value) -> list[ir.Value]:
-    return reads(node) if (node := value.producer()) else []
 
 
 def _hand_over(made: ir.Value, taken: ir.Value, forward: ir.Model, backward: ir.Model, names: Namespace) -> list[str]:

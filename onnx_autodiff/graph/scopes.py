@@ -139,6 +139,11 @@ def reads(node: ir.Node) -> list[ir.Value]:
     return values
 
 
+def sources_of(value: ir.Value) -> list[ir.Value]:
+    """What `value` is computed from."""
+    return reads(node) if (node := value.producer()) else []
+
+
 def downstream(values: Iterable[ir.Value], nodes: Iterable[ir.Node]) -> set[ir.Value]:
     """`values`, and all that these nodes, which are in order, compute from them."""
     found = set(values)

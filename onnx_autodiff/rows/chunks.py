@@ -5,31 +5,33 @@ The scores of a whole vocabulary at every position would be the largest tensor o
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_autodiff.emit.arrays import dim, full, reshape, scalar, shape_of, vector, widened, zeros_like
+from onnx_autodiff.emit.arrays import as_matrix, dim, full, reshape, scalar, shape_of, vector, widened
 from onnx_autodiff.emit.builder import current_builder
-from onnx_autodiff.emit.control import loop
+from onnx_autodiff.emit.control import if_else, loop
 from onnx_autodiff.emit.rewrite import rewrite
-from onnx_autodiff.emit.tensor import Tensor, op
+from onnx_autodiff.emit.tensor import Tensor, constant, op
 from onnx_autodiff.engine import cotangents
 from onnx_autodiff.engine.differentiator import gradients_by
-from onnx_autodiff.graph.scopes import operator_name, producer_of, reads
+from onnx_autodiff.graph.scopes import behind, input_of, made_by, operator_name, producer_of, reads
 from onnx_autodiff.graph.walks import closure
+from onnx_autodiff.primitives.wait import wait_for
 from onnx_autodiff.program import Program
 from onnx_autodiff.rows.choice import Choice, on_fewer_rows
 from onnx_autodiff.rows.grids import PRODUCTS, Grid, row_inputs
 from onnx_autodiff.rows.masks import Mask, Masks
-from onnx_autodiff.shapes.dims import Dim, fresh
+from onnx_autodiff.rules.registry import has_own_rule
+from onnx_autodiff.shapes.dims import fresh
 from onnx_autodiff.shapes.facts import facts_of
 
 Seeds = list[tuple[ir.Value, Tensor]]
 
 _MANY_CLASSES = 1024
-_MOST_SCORES, _FEWEST_ROWS = 1 << 24, 256  # In a chunk. Each one reads all the layer's weights.
+_MOST_SCORES, _FEWEST_ROWS = 1 << 24, 256  # In a chunk
 
 
 @dataclass(frozen=True)
@@ -85,28 +87,50 @@ def sum_in_chunks(layer: OutputLayer, masks: Masks, active: Container[ir.Value],
     current_builder().work_for("loss", "chunks")
     choice = Choice(next(iter(layer.nodes.values())).sizes, [layer.labelled], masks)
     count, made = dim(choice.chosen, 0), {y for node in layer.nodes for y in node.outputs}
-    chunks = op.Max(_rounded_up(count, vector(max(_MOST_SCORES // layer.classes, _FEWEST_ROWS))), 1)
+    tied = {node: weight for node in layer.nodes if (weight := _tied_weight(node))}
+    read = (x for node in layer.nodes for x in ([input_of(node), tied[node]] if node in tied else reads(node)))
+    wanted = dict.fromkeys(x for x in read if x not in made and x in active)
+    varied, weights = ([x for x in wanted if (x in layer.inputs) == has_rows] for has_rows in (True, False))
+    # Each chunk reads all the layer's weights. If they train, it also adds to a gradient of their size.
+    most = max(_MOST_SCORES // layer.classes, _FEWEST_ROWS * (1 + bool(weights)))
+    chunks = op.Max(_rounded_up(count, vector(most)), 1)
     size = _rounded_up(count, chunks)
-    read = dict.fromkeys(x for node in layer.nodes for x in reads(node) if x not in made and x in active)
-    varied, weights = ([x for x in read if (x in layer.inputs) == has_rows] for has_rows in (True, False))
 
-    def step(i: Tensor, carries: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        part = choice.chosen[i * size : (i + 1) * size]
-        values = {x: choice.taken(x, grid, part) for x, grid in layer.inputs.items()}
+    def results_of(part: Tensor) -> list[Tensor]:
+        """The total, the weights' gradients, and those of the part's rows."""
+        # A reshape would look past another, and so past the value whose gradient is wanted.
+        values = {x: op.Identity(choice.taken(x, grid, part)) for x, grid in layer.inputs.items()}
         for node, grid in layer.nodes.items():
-            values |= zip(node.outputs, on_fewer_rows(node, grid, values, part))
+            if node in tied:
+                x, weight = values[input_of(node)], Tensor(tied[node])
+                scores = op.Gemm(as_matrix(x), weight, transB=1)
+                values[node.outputs[0]] = reshape(scores, shape_of(x, 0, -1), dim(weight, 0))
+            else:
+                values |= zip(node.outputs, on_fewer_rows(node, grid, values, part))
         total = op.ReduceSum(values[node.outputs[0]], keepdims=0)
         wrt = [*(Tensor(x) for x in weights), *(values[x] for x in varied)]
         found = gradients_by([x.value for x in wrt], [(total.value, g) for g in start])
         gradients = [cotangents.or_zeros(found, x.value) for x in wrt]
-        sums = [so_far + widened(x) for so_far, x in zip(carries, [total, *gradients[: len(weights)]])]
-        rows = zip(carries[len(sums) :], gradients[len(weights) :])
-        return [*sums, *(op.Concat(g, reshape(new, dim(part, 0), shape_of(g, 1)), axis=0) for g, new in rows)], []
+        rows = (reshape(g, dim(part, 0), _row_sizes(layer, x)) for x, g in zip(varied, gradients[len(weights) :]))
+        return [*map(widened, [total, *gradients[: len(weights)]]), *rows]
 
-    sums = [full([], 0, Tensor(layer.total).dtype), *(zeros_like(widened(Tensor(x))) for x in weights)]
-    no_rows = [full(vector(0, shape_of(Tensor(x), _leading(layer, x))), 0, Tensor(x).dtype) for x in varied]
-    carried = [*(x.facts.without_content() for x in sums), *(x.facts.shaped((fresh(), *_row(x))) for x in no_rows)]
-    (total, *gradients), _ = loop(scalar(chunks), [*sums, *no_rows], step, carried)
+    def step(i: Tensor, carries: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        pairs = list(zip(carries, results_of(choice.chosen[i * size : (i + 1) * size])))
+        sums = [so_far + x for so_far, x in pairs[: 1 + len(weights)]]
+        return [*sums, *(op.Concat(*pair, axis=0) for pair in pairs[len(sums) :])], []
+
+    def in_turn() -> list[Tensor]:
+        # Without the wait, onnxruntime would hold the zeros for good, as a constant.
+        sums = [op.Expand(wait_for(constant(0, f.dtype), count), sizes) for f, sizes in zip(carried, totals)]
+        no_rows = [full(vector(0, _row_sizes(layer, x)), 0, facts_of(x).dtype) for x in varied]
+        return loop(scalar(chunks), [*sums, *no_rows], step, carried)[0]
+
+    summed = [Tensor(x) for x in (layer.total, *weights)]
+    totals, carried = list(map(shape_of, summed)), [x.facts.shaped(x.shape, _wide(x.dtype)) for x in summed]
+    carried += [facts_of(x).shaped((fresh(), *(facts_of(x).shape or ())[_leading(layer, x) :])) for x in varied]
+    total, *gradients = (
+        if_else(scalar(chunks) > 1, in_turn, lambda: results_of(choice.chosen), carried) if weights else in_turn()
+    )
     more = [(x, g.cast(Tensor(x).dtype)) for x, g in zip(weights, gradients)]
     more += [(x, choice.among_zeros(g, x, layer.inputs[x])) for x, g in zip(varied, gradients[len(weights) :])]
 
@@ -120,8 +144,19 @@ def _leading(layer: OutputLayer, x: ir.Value) -> int:
     return layer.inputs[x].leading_axes(x) or 0
 
 
-def _row(rows: Tensor) -> Sequence[Dim]:
-    return (rows.shape or ())[1:]
+def _row_sizes(layer: OutputLayer, x: ir.Value) -> Tensor:
+    return shape_of(Tensor(x), _leading(layer, x))
+
+
+def _wide(dtype: ir.DataType) -> ir.DataType:
+    return dtype if dtype == ir.DataType.DOUBLE else ir.DataType.FLOAT
+
+
+def _tied_weight(node: ir.Node) -> ir.Value | None:
+    """The matrix by whose transpose `node` multiplies. Neither it nor its gradient then needs a transposed copy."""
+    flip = made_by(behind(input_of(node, 1)), "Transpose") if operator_name(node) == "MatMul" else None
+    is_plain = flip and not has_own_rule(flip) and flip.attributes.get_ints("perm", (1, 0))[0] == 1
+    return input_of(flip) if flip and is_plain and facts_of(input_of(flip)).rank == 2 else None
 
 
 def _rounded_up(count: Tensor, divisor: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from onnx_autodiff.runtime.cutting import settle_doubt
 from onnx_autodiff.runtime.encoded import Encoded
 from onnx_autodiff.runtime.evaluation import Evaluator
 from onnx_autodiff.runtime.layout import Batch, Layout
+from onnx_autodiff.runtime.prefix import ByExample
 from onnx_autodiff.runtime.ranks import Ranks
 from onnx_autodiff.runtime.stepper import Stepper
 
@@ -67,7 +68,7 @@ def batches_of(
     if size is not None:
         # The statistics of a batch need two examples on each rank.
         fewest = 2 * ranks if stepper.signature.step.statistics and not (fixed or is_held_out) else 1
-        return _Arrays(checked(data, subject), subject, layout, size, needed, fewest)
+        return _Arrays(checked(data, subject), subject, stepper, size, needed, fewest)
     if not isinstance(data, Iterable):
         raise UsageError(f"{subject} is a {type(data).__name__}. Give a path, arrays by input name, or batches.")
     return _Stream(data, subject, layout, checked, needed)
@@ -76,9 +77,12 @@ def batches_of(
 class _Arrays(Batches):
     """A last batch of fewer than `needed` examples is left out. One of fewer than `fewest` joins the one before."""
 
-    def __init__(self, arrays: Batch, subject: str, layout: Layout, size: int, needed: int | None, fewest: int) -> None:
-        self._arrays, self._layout = arrays, layout
-        self._count = count = layout.count(arrays)
+    def __init__(
+        self, arrays: Batch, subject: str, stepper: Stepper, size: int, needed: int | None, fewest: int
+    ) -> None:
+        self._arrays, self._layout, prefix = arrays, stepper.layout, stepper.prefix
+        self._ends = ByExample(prefix, arrays, self._layout, size) if prefix and prefix.axes else None
+        self._count = count = self._layout.count(arrays)
         self._bounds = bounds_of(count, size, subject, is_needed=bool(needed))
         if count > size and 0 < count % size < fewest:
             del self._bounds[-2]
@@ -91,7 +95,8 @@ class _Arrays(Batches):
         examples = np.arange(self._count) if order is None else np.random.default_rng([*order]).permutation(self._count)
         for first, end in itertools.pairwise(self._bounds[start:]):
             own = examples[first:end][ranks.share(end - first)]
-            yield self._arrays if self._layout.examples.doubt else self._layout.take(self._arrays, own), len(own)
+            share = self._arrays if self._layout.examples.doubt else self._layout.take(self._arrays, own)
+            yield {**share, **self._ends[own]} if self._ends else share, len(own)
 
 
 @dataclass

@@ -15,12 +15,11 @@ from onnx_autodiff.graph.tensors import Array
 from onnx_autodiff.runtime.batches import Batches, bounds_of
 from onnx_autodiff.runtime.layout import Batch, Layout
 from onnx_autodiff.runtime.lookups import check_indices
-from onnx_autodiff.runtime.prefix import Prefix
+from onnx_autodiff.runtime.prefix import MOST_BYTES_KEPT, Prefix
 from onnx_autodiff.runtime.ranks import Ranks
 
 DIGEST = "digest of the data"  # Among a checkpoint's settings
 _BATCHES_SORTED_TOGETHER = 16
-_MOST_BYTES_KEPT = 4 << 30
 
 
 class Encoded(Batches):
@@ -94,7 +93,7 @@ class Encoded(Batches):
         if self._prefix is None or not is_runnable or examples.tobytes() in self._places:
             return batch
         batch = self._prefix.completed(batch)
-        if self._kept.size < _MOST_BYTES_KEPT:
+        if self._kept.size < MOST_BYTES_KEPT:
             self._kept.append(batch)
             self._places[examples.tobytes()] = len(self._kept) - 1
         return batch

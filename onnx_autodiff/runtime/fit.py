@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Unpack
+from typing import Literal, Unpack
 
 from onnx_autodiff import interrupts
 from onnx_autodiff.backends.providers import Provider
 from onnx_autodiff.backends.session import Runtime
-from onnx_autodiff.backends.update import GRAPH
 from onnx_autodiff.data.dataset import Dataset
 from onnx_autodiff.errors import AutodiffWarning, UsageError
 from onnx_autodiff.graph.outputs import files_at
@@ -41,14 +41,14 @@ class Fitted:
         epochs: All of them, also those before a resume.
         before: The metrics on the validation data before training.
         kept: The epoch whose weights the state holds.
-        update: "compiled" if the optimizer ran as a kernel for this machine, and "graph" if onnxruntime ran its nodes.
+        compiled: The kinds of work that ran as kernels for this machine. If there are none, the plain graph ran.
     """
 
     state: dict[str, Array]
     epochs: list[Epoch]
     before: Metrics
     kept: Epoch
-    update: str
+    compiled: list[str]
 
 
 @documented(FitOptions)
@@ -100,9 +100,7 @@ def train(
 
     with ranks.failing_together():
         arrays, record = {**start.arrays, **(start.latest if checkpoint else {})}, start.progress
-        stepper = stepper_for(
-            models, arrays, runtime, ranks, options["batch_axis"], may_repeat_batches=isinstance(data, Dataset)
-        )
+        stepper = stepper_for(models, arrays, runtime, ranks, options["batch_axis"], repeating=_repeating(data, ranks))
         evaluator, step = evaluator_for(model, stepper), stepper.signature.step
         batches = batches_of(data, "the data", stepper, evaluator, batch_size, ranks=ranks.size)
         given = options["learning_rate"]
@@ -142,9 +140,15 @@ def train(
             run.end_epoch(validate() if validate else {})
     for message in _doubts(position, metric):
         warnings.warn(message, AutodiffWarning, stacklevel=3)
-    final, update = stepper.state.arrays() | run.kept, stepper.state.update
-    kind = (update.kind if update else None) or GRAPH
-    return Fitted(final, position.done, position.before, position.best(metric) or position.done[-1], kind)
+    final, epoch = stepper.state.arrays() | run.kept, position.best(metric) or position.done[-1]
+    return Fitted(final, position.done, position.before, epoch, stepper.state.compiled)
+
+
+def _repeating(data: DataLike | Dataset, ranks: Ranks) -> Literal["batches", "examples"] | None:
+    """A rank meets other examples of an array in each epoch, and the caller's own batches may differ each time."""
+    if isinstance(data, Dataset):
+        return "batches"
+    return "examples" if isinstance(data, str | os.PathLike | Mapping) and ranks.size == 1 else None
 
 
 def _doubts(position: Position, metric: str | None) -> Iterator[str]:

@@ -82,7 +82,7 @@ class Stepper(abc.ABC):
             count = layout.count(arrays)
             rows = np.arange(layout.fixed or min(2, batch_size or count)) % count
             trial = layout.converted(arrays if layout.examples.doubt else layout.take(arrays, rows))
-            feeds = {**self.objective.unlabelled(trial), self.signature.rate: self._rate}
+            feeds = {**self.feeds(self.objective.unlabelled(trial)), self.signature.rate: self._rate}
             return self._forward.fetch(outputs, self.state.buffers, feeds)
 
         self.objective.check(arrays, subject, scores_for)

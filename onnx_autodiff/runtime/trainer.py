@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Unpack
+from typing import Literal, Unpack
 
 import onnx_ir as ir
 
@@ -90,12 +90,14 @@ def stepper_for(
     ranks: Ranks,
     batch_axis: Sequence[str],
     *,
-    may_repeat_batches: bool = False,
+    repeating: Literal["batches", "examples"] | None = None,
 ) -> Stepper:
-    """It consumes `models`."""
+    """It consumes `models`. `repeating` says what comes again in each epoch, so that its frozen prefix can be kept."""
     examples, signature = examples_for(models[0], batch_axis), Signature.of(models)
     drop_unread_outputs(models[0])
-    prefix = Prefix.of(models[0], signature.data, signature.loss, runtime) if may_repeat_batches else None
+    prefix = (
+        Prefix.of(models[0], signature, runtime, examples if repeating == "examples" else None) if repeating else None
+    )
     if len(models) == 1 and ranks.size > 1:
         models[:] = split_step(models.pop())
     parts = Parts(models, state, runtime, examples, prefix)

@@ -29,6 +29,7 @@ class Tuned:
         truncated: The number of texts that were too long.
         before: The metrics on the validation data before training.
         after: Those of the epoch that was `kept`, which is the written model.
+        compiled: The kinds of work that ran as kernels for this machine.
     """
 
     task: str
@@ -39,6 +40,7 @@ class Tuned:
     after: Metrics = field(default_factory=dict)
     kept: int | None = None
     epochs: list[Epoch] = field(default_factory=list)
+    compiled: list[str] = field(default_factory=list)
 
 
 @documented(FinetuneOptions)
@@ -91,4 +93,5 @@ def tune(
         fitted.kept.metrics,
         fitted.kept.number,
         fitted.epochs,
+        fitted.compiled,
     )

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import onnx_autodiff as ad
-from onnx_autodiff.backends import compiler, update
+from onnx_autodiff.backends import state as states
+from onnx_autodiff.backends.native import compiler
 from tests.support.models import parse, random, session
 
 NETWORK = """g (float[n, 6] x) => (float[n, 3] y, float[n, 3] unread) {
@@ -44,7 +45,7 @@ def assert_follows_the_graph(source, settings, kind, dtype=np.float32):
         loss, *following = plain.run(["loss", *(f"{name}_next" for name in state)], feeds)
         np.testing.assert_allclose(trainer.step(batch, 0.01), loss, rtol=1e-5)
         wanted = dict(zip(state, following))
-    assert trainer._stepper.state.update.kind == kind
+    assert ("update" in trainer._stepper.state.compiled) == (kind == "compiled")
     assert not np.array_equal(wanted["w"], state["w"])
     for name, array in trainer.state.items():
         assert np.linalg.norm(array - wanted[name]) <= 1e-4 * np.linalg.norm(wanted[name] - state[name]), name
@@ -53,7 +54,7 @@ def assert_follows_the_graph(source, settings, kind, dtype=np.float32):
 
 @pytest.fixture(params=["compiled", "graph"])
 def kind(request, monkeypatch):
-    monkeypatch.setattr(update, "_FEWEST_COMPILED", 0 if request.param == "compiled" else np.inf)
+    monkeypatch.setattr(states, "_FEWEST_COMPILED", 0 if request.param == "compiled" else np.inf)
     return request.param
 
 
@@ -75,5 +76,5 @@ def test_the_graph_runs_if_compiling_fails(monkeypatch):
     fast = ad.fit(step, data, state=ad.initial_state(step, source=source))
     monkeypatch.setattr(compiler, "_FLAGS", ("--no-such-flag",))
     plain = ad.fit(step, data, state=ad.initial_state(step, source=source))
-    assert (fast.update, plain.update) == ("compiled", "graph")
+    assert "update" in fast.compiled and plain.compiled == []
     np.testing.assert_array_equal(fast.state["w"], plain.state["w"])

@@ -10,9 +10,10 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from onnx_autodiff.emit.arrays import as_matrix, dim, flip, reshape, transpose
+from onnx_autodiff.emit.arrays import as_matrix, dim, plus, reshape, transpose
 from onnx_autodiff.emit.tensor import Tensor, constant, op
 from onnx_autodiff.graph.tensors import Array
+from onnx_autodiff.targets.onnxruntime.images.factors import Factor, marked
 from onnx_autodiff.targets.onnxruntime.images.geometry import Form
 from onnx_autodiff.targets.onnxruntime.images.layouts import CHANNELS_FIRST, laid_out, restored
 from onnx_autodiff.targets.onnxruntime.images.patches import taps_along
@@ -29,45 +30,41 @@ class Depthwise(Form):
             is_depthwise and rows.size % rows.stride == 0 and columns.size <= _WIDEST_FOR_WEIGHTS and rows.dilation == 1
         )
 
-    def forward(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor | None:
+    def forward(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+        y = marked(self._result, {Factor.INPUT: laid_out(x, CHANNELS_FIRST), Factor.FILTERS: w}, self.geometry.axes)
+        return restored(plus(y, None if bias is None else reshape(bias, dim(y, 0), 1, 1, 1)), CHANNELS_FIRST)
+
+    def input_grad(self, g: Tensor, w: Tensor) -> Tensor:
+        factors = {Factor.RESULT: laid_out(g, CHANNELS_FIRST), Factor.FILTERS: w}
+        return restored(marked(self._input, factors, self.geometry.axes), CHANNELS_FIRST)
+
+    def weight_grad(self, g: Tensor, x: Tensor) -> Tensor:
+        factors = {Factor.RESULT: laid_out(g, CHANNELS_FIRST), Factor.INPUT: laid_out(x, CHANNELS_FIRST)}
+        return marked(self._filters, factors, self.geometry.axes)
+
+    def _result(self, x: Tensor, w: Tensor) -> Tensor:
         channels, (rows, columns) = self.geometry.channels, self.geometry.axes
         if columns.size > _WIDEST:
-            return None
-        image = laid_out(x, CHANNELS_FIRST)
+            return transpose(self.geometry.convolve(transpose(x, CHANNELS_FIRST), w), CHANNELS_FIRST)
         band = reshape(w, channels * rows.kernel, columns.kernel) @ as_matrix(self._columns(), 1)
-        windows = _rows(image, taps_along(rows).T - rows.before, rows.size)
+        windows = _rows(x, taps_along(rows).T - rows.before, rows.size)
         y = windows @ reshape(band, channels, rows.kernel * columns.size, columns.count)
-        y = y if bias is None else y + reshape(bias, channels, 1, 1)
-        return restored(reshape(y, channels, dim(image, 1), rows.count, columns.count), CHANNELS_FIRST)
+        return reshape(y, channels, dim(x, 1), rows.count, columns.count)
 
-    def input_grad(self, g: Tensor, w: Tensor) -> Tensor | None:
-        channels, (rows, columns), image = self.geometry.channels, self.geometry.axes, laid_out(g, CHANNELS_FIRST)
-        if columns.count > _WIDEST * columns.stride:
-            return self._by_flipped_filters(g, w)
+    def _input(self, g: Tensor, w: Tensor) -> Tensor:
+        channels, (rows, columns) = self.geometry.channels, self.geometry.axes
+        if columns.count > _WIDEST * columns.stride and self.geometry.is_reversible:
+            return transpose(self.geometry.convolve_back(transpose(g, CHANNELS_FIRST), w), CHANNELS_FIRST)
         band = reshape(
             as_matrix(w, 1) @ self._taps(), channels, len(self._reach) * columns.count, rows.stride * columns.size
         )
-        return restored(
-            reshape(self._sources(g) @ band, channels, dim(image, 1), rows.size, columns.size), CHANNELS_FIRST
-        )
+        return reshape(self._sources(g) @ band, channels, dim(g, 1), rows.size, columns.size)
 
-    def weight_grad(self, g: Tensor, x: Tensor) -> Tensor:
+    def _filters(self, g: Tensor, x: Tensor) -> Tensor:
         (rows, columns), sources = self.geometry.axes, self._sources(g)
-        blocks = reshape(
-            laid_out(x, CHANNELS_FIRST), self.geometry.channels, dim(sources, 1), rows.stride * columns.size
-        )
+        blocks = reshape(x, self.geometry.channels, dim(sources, 1), rows.stride * columns.size)
         products = as_matrix(transpose(sources, [0, 2, 1]) @ blocks, 1)
         return reshape(op.Gemm(products, self._taps(), transB=1), self.geometry.weight_shape)
-
-    def _by_flipped_filters(self, g: Tensor, w: Tensor) -> Tensor | None:
-        """Conv shares its groups among threads, and ConvTranspose does not."""
-        axes = self.geometry.axes
-        before = [(axis.kernel - 1) * axis.dilation - axis.before for axis in axes]
-        after = [axis.size + axis.before - axis.count for axis in axes]
-        if any(axis.stride > 1 for axis in axes) or min(*before, *after) < 0:
-            return None
-        dilations = [axis.dilation for axis in axes]
-        return op.Conv(g, flip(flip(w, 2), 3), group=self.geometry.group, dilations=dilations, pads=[*before, *after])
 
     @property
     def _reach(self) -> Array:
@@ -77,9 +74,7 @@ class Depthwise(Form):
 
     def _sources(self, g: Tensor) -> Tensor:
         rows = self.geometry.rows
-        return _rows(
-            laid_out(g, CHANNELS_FIRST), np.add.outer(np.arange(rows.size // rows.stride), self._reach), rows.count
-        )
+        return _rows(g, np.add.outer(np.arange(rows.size // rows.stride), self._reach), rows.count)
 
     def _columns(self) -> Tensor:
         """[taps, columns of the image, columns of the result]: 1 where a tap joins the two."""

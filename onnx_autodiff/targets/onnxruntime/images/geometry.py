@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from onnx_autodiff.emit.tensor import Tensor
+from onnx_autodiff.emit.arrays import flip, transpose
+from onnx_autodiff.emit.tensor import Tensor, op
 from onnx_autodiff.primitives.conv import Windows
 
 # Along one axis. The forms store tables that grow with these, and a small file may declare any size.
@@ -28,6 +30,11 @@ class Axis:
     def after(self) -> int:
         return max((self.count - 1) * self.stride + (self.kernel - 1) * self.dilation + 1 - self.size - self.before, 0)
 
+    @property
+    def reversed(self) -> Axis:
+        """For a stride of 1: the windows over the results that each read one place of the image."""
+        return replace(self, size=self.count, count=self.size, before=(self.kernel - 1) * self.dilation - self.before)
+
 
 @dataclass(frozen=True)
 class Geometry:
@@ -44,6 +51,20 @@ class Geometry:
     @property
     def weight_shape(self) -> list[int]:
         return [self.filters, self.channels // self.group, self.rows.kernel, self.columns.kernel]
+
+    @property
+    def is_reversible(self) -> bool:
+        """Whether the input's gradient is a Conv too. That shares its work among threads better than ConvTranspose."""
+        is_dense_or_depthwise = self.group == 1 or self.group == self.channels == self.filters
+        meet_the_image = all(a.reversed.before >= 0 and a.count <= a.size + a.before for a in self.axes)
+        return is_dense_or_depthwise and meet_the_image and self.rows.stride == self.columns.stride == 1
+
+    def convolve(self, x: Tensor, w: Tensor) -> Tensor:
+        return _convolve(x, w, self.axes, self.group)
+
+    def convolve_back(self, g: Tensor, w: Tensor) -> Tensor:
+        flipped = flip(flip(w if self.group > 1 else transpose(w, [1, 0, 2, 3]), 2), 3)
+        return _convolve(g, flipped, [axis.reversed for axis in self.axes], self.group)
 
 
 class Form:
@@ -77,3 +98,9 @@ def geometry_of(x: Tensor, w: Tensor, y: Tensor, windows: Windows) -> Geometry |
         return None
     rows, columns = map(Axis, image, result, kernel[2:], windows.strides, windows.dilations, pads)
     return Geometry(kernel[1] * windows.group, kernel[0], windows.group, rows, columns)
+
+
+def _convolve(x: Tensor, w: Tensor, axes: Sequence[Axis], group: int) -> Tensor:
+    strides, dilations = [axis.stride for axis in axes], [axis.dilation for axis in axes]
+    pads = [*(axis.before for axis in axes), *(axis.after for axis in axes)]
+    return op.Conv(x, w, group=group, strides=strides, dilations=dilations, pads=pads)

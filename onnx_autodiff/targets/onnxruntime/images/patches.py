@@ -16,6 +16,7 @@ from onnx_autodiff.targets.onnxruntime.images.geometry import Axis, Form
 from onnx_autodiff.targets.onnxruntime.images.layouts import CHANNELS_LAST, PLAIN, held, laid_out, restored
 
 _FEW = 4
+_MANY_PIXELS = 4  # For each filter
 
 
 class Patches(Form):
@@ -33,12 +34,20 @@ class Patches(Form):
         )
         return restored(reshape(y, dim(held(x)[0], 0), rows.count, columns.count, self.geometry.filters), CHANNELS_LAST)
 
+    def input_grad(self, g: Tensor, w: Tensor) -> Tensor | None:
+        return self.geometry.convolve_back(g, w) if self.geometry.is_reversible else None
+
     def weight_grad(self, g: Tensor, x: Tensor) -> Tensor:
-        x, g = laid_out(x, CHANNELS_LAST), laid_out(g, CHANNELS_LAST)
+        (rows, columns), (filters, channels, height, width) = self.geometry.axes, self.geometry.weight_shape
+        x, pixels = laid_out(x, CHANNELS_LAST), rows.count * columns.count
         # Where windows overlap, the forward pass's matrix is larger than the image, and so is gathered again.
         overlap = any(axis.kernel > axis.stride for axis in self.geometry.axes)
-        product = op.Gemm(as_matrix(g), self._patches(after(x, g) if overlap else x), transA=1)
-        filters, channels, height, width = self.geometry.weight_shape
+        patches = self._patches(after(x, held(g)[0]) if overlap else x)
+        if held(g)[1] == PLAIN and pixels >= _MANY_PIXELS * filters:  # A product for each example spares a Transpose.
+            each = reshape(g, dim(x, 0), filters, pixels) @ reshape(patches, dim(x, 0), pixels, dim(patches, 1))
+            product = op.ReduceSum(each, [0])
+        else:
+            product = op.Gemm(as_matrix(laid_out(g, CHANNELS_LAST)), patches, transA=1)
         return transpose(reshape(product, filters, height, width, channels), [0, 3, 1, 2])
 
     def _patches(self, image: Tensor) -> Tensor:

@@ -59,7 +59,7 @@ class Winograd(Form):
 
     @property
     def _backwards(self) -> list[Axis]:
-        return [replace(axis, size=axis.count, count=axis.size, before=2 - axis.before) for axis in self.geometry.axes]
+        return [axis.reversed for axis in self.geometry.axes]
 
     def _flipped_tiles(self, g: Tensor) -> Tensor:
         return self._tiles(g, self._backwards, _transforms(self._tile)[2].T[:, ::-1])

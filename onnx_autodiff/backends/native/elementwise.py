@@ -1,0 +1,125 @@
+"""Elementwise nodes that follow each other, as one loop. Its results equal theirs bit for bit."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Container, Iterator, Sequence
+
+import onnx_ir as ir
+
+from onnx_autodiff.backends.native.formulas import TYPES, formula
+from onnx_autodiff.backends.native.kernel import MOST_AXES, MOST_TENSORS, Kernel, is_small
+from onnx_autodiff.errors import Unsupported
+from onnx_autodiff.graph.scopes import input_of, made_by, operator_name, reads
+from onnx_autodiff.graph.traits import VIEWS
+from onnx_autodiff.shapes.facts import Kind, Shape, facts_of
+
+_TYPES = {dtype: TYPES[dtype] for dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.BOOL)}
+_LEFT_OUT = ("Tanh", "Mod")  # C's are slower than onnxruntime's, or do not take floats.
+_COPIES = VIEWS | {"Expand"}
+
+
+def fused(graph: ir.Graph, varying: Container[ir.Value]) -> Iterator[Kernel]:
+    """A node joins the group of its first reader. Only values that are `varying` count, since the rest are folded."""
+    readers: dict[ir.Value, list[ir.Node]] = {}
+    for node in graph:
+        for value in reads(node):
+            readers.setdefault(value, []).append(node)
+    order = {node: index for index, node in enumerate(graph)}
+    last: dict[ir.Node, ir.Node] = {}  # Of each node's group
+    groups: dict[ir.Node, list[ir.Node]] = {}
+
+    def kernel(nodes: Sequence[ir.Node]) -> Kernel:
+        made = [node.outputs[0] for node in nodes]
+        inputs = [x for x in dict.fromkeys(x for node in nodes for x in _operands(node)) if x not in made]
+        outputs = [y for y in made if y.is_graph_output() or any(node not in nodes for node in readers.get(y, ()))]
+        return Kernel("elementwise", nodes, inputs, outputs, "")
+
+    for node in reversed(graph):
+        if not (_is_fusible(node) and (y := node.outputs[0]) in varying):
+            continue
+        homes = {last.get(reader, reader) for reader in readers.get(y, ())}
+        home = min(homes, key=order.__getitem__, default=None)
+        joins = home in groups and _extent(home.outputs[0]) == _extent(y)
+        if node.op_type in _COPIES and not (joins and len(homes) == 1 and _is_free(node, readers[y])):
+            continue
+        if joins and home and len((whole := kernel([node, *groups[home]])).inputs) + len(whole.outputs) <= MOST_TENSORS:
+            groups[home].insert(0, node)
+            last[node] = home
+        elif node.op_type not in _COPIES:
+            groups[node] = [node]
+    for nodes in groups.values():
+        # onnxruntime's Where branches on each element.
+        if sum(1 + (node.op_type == "Where") for node in nodes if node.op_type not in VIEWS) > 1:
+            ports = kernel(nodes)
+            yield Kernel(ports.kind, nodes, ports.inputs, ports.outputs, _source(nodes, ports.inputs, ports.outputs))
+
+
+def _operands(node: ir.Node) -> list[ir.Value]:
+    return [x for x in node.inputs[: 1 if node.op_type in _COPIES or _is_square(node) else None] if x is not None]
+
+
+def _is_square(node: ir.Node) -> bool:
+    return node.op_type == "Pow" and facts_of(input_of(node, 1)).numbers == [2] and not facts_of(input_of(node, 1)).rank
+
+
+def _expression(node: ir.Node, operands: Sequence[str]) -> str:
+    dtype, operator = facts_of(_operands(node)[-1]).dtype, operator_name(node)
+    if _is_square(node):
+        return formula("Mul", [*operands] * 2, dtype)
+    return operands[0] if operator in _COPIES else formula(operator, operands, dtype)
+
+
+def _is_fusible(node: ir.Node) -> bool:
+    if node.domain or len(node.outputs) != 1 or not node.inputs or None in node.inputs or node.op_type in _LEFT_OUT:
+        return False
+    if not all(map(_fits, (*_operands(node), *node.outputs))) or is_small(node.outputs[0]):
+        return False
+    # onnxruntime itself fuses what follows a frozen convolution, in a layout of its own.
+    if any(input_of(conv, 1).is_initializer() for x in node.inputs if (conv := made_by(x, "Conv"))):
+        return False
+    try:
+        return bool(_expression(node, ["x"] * len(_operands(node))))
+    except Unsupported:
+        return False
+
+
+def _fits(value: ir.Value) -> bool:
+    facts = facts_of(value)
+    return facts.kind is Kind.TENSOR and facts.dtype in _TYPES and facts.rank is not None and facts.rank <= MOST_AXES
+
+
+def _is_free(copy: ir.Node, readers: Sequence[ir.Node]) -> bool:
+    """Whether the loop can read the input of a view or an Expand in its place."""
+    (y,), extent = copy.outputs, _extent(copy.outputs[0])
+    if copy.op_type != "Expand":
+        return _extent(input_of(copy)) == extent and not y.is_graph_output()
+    others = ([x for x in _operands(node) if not made_by(x, "Expand")] for node in readers)
+    return all(extent in map(_extent, operands) for operands in others) and not y.is_graph_output()
+
+
+def _extent(value: ir.Value) -> Shape:
+    """Its shape, without the leading ones that broadcasting would add anyway."""
+    return tuple(itertools.dropwhile(lambda size: size == 1, facts_of(value).shape or ()))
+
+
+def _source(nodes: Sequence[ir.Node], inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> str:
+    extent = _extent(outputs[0])
+    inner = -1 - next((index for index, size in enumerate(reversed(extent)) if size != 1), 0)
+    repeated = [len(shape := _extent(x)) < -inner or shape[inner] == 1 for x in inputs]
+    names = {value: f"v{index}" for index, value in enumerate([*inputs, *(node.outputs[0] for node in nodes)])}
+
+    def define(value: ir.Value, text: str) -> str:
+        return f"{_TYPES[facts_of(value).dtype]} {names[value]} = {text};"
+
+    lines = [define(x, f"t{k}[{'0' if repeated[k] else 'i'}]") for k, x in enumerate(inputs)]
+    lines += [define(node.outputs[0], _expression(node, [names[x] for x in _operands(node)])) for node in nodes]
+    lines += [f"t{k}[i] = {names[y]};" for k, y in enumerate(outputs, len(inputs))]
+    types = [_TYPES[facts_of(value).dtype] for value in (*inputs, *outputs)]
+    parameters = ", ".join(f"{own} *restrict t{k}" for k, own in enumerate(types))
+    arguments = ", ".join(f"(void *)t[{k}]" for k in range(len(types)))
+    bits = sum(bit << k for k, bit in enumerate(repeated))
+    return f"""
+        INLINE void SELF_run(Size n, {parameters}) {{ for (Size i = 0; i < n; i++) {{ {" ".join(lines)} }} }}
+        static void SELF_loop(Size n, char **t) {{ SELF_run(n, {arguments}); }}
+        static Status SELF(Call *call) {{ return broadcast(call, SELF_loop, {bits}); }}"""

@@ -1,0 +1,112 @@
+// Kernels as onnxruntime's custom operators. Its wheels hold no header, but the table of its C functions only ever
+// grows at the end, so the few that we call are found by their places in it.
+
+typedef __SIZE_TYPE__ size_t;
+typedef long long Size;
+typedef void *Status;  // Null for success
+
+#define INLINE static inline __attribute__((always_inline))
+#define TRY(call) do { Status status = (call); if (status) return status; } while (0)
+#define ORT(function, ...) ((Status (*)(PARAMETERS_##function))api[function])(__VA_ARGS__)
+
+enum { API_VERSION = 17, OPERATOR_VERSION = 16, INVALID_ARGUMENT = 2, MOST_AXES = 8, MOST_TENSORS = 24 };
+enum Function {
+    CreateStatus = 0,
+    CreateCustomOpDomain = 26,
+    CustomOpDomain_Add = 27,
+    AddCustomOpDomain = 28,
+    GetTensorMutableData = 51,
+    GetDimensionsCount = 61,
+    GetDimensions = 62,
+    GetTensorTypeAndShape = 65,
+    KernelContext_GetInput = 90,
+    KernelContext_GetOutput = 91,
+    ReleaseTensorTypeAndShapeInfo = 99,
+    KernelContext_ParallelFor = 274,
+};
+#define PARAMETERS_CreateStatus int, const char *
+#define PARAMETERS_CreateCustomOpDomain const char *, void **
+#define PARAMETERS_CustomOpDomain_Add void *, const void *
+#define PARAMETERS_AddCustomOpDomain void *, void *
+#define PARAMETERS_GetTensorMutableData void *, void **
+#define PARAMETERS_GetDimensionsCount void *, size_t *
+#define PARAMETERS_GetDimensions void *, Size *, size_t
+#define PARAMETERS_GetTensorTypeAndShape void *, void **
+#define PARAMETERS_KernelContext_GetInput void *, size_t, void **
+#define PARAMETERS_KernelContext_GetOutput void *, size_t, const Size *, size_t, void **
+#define PARAMETERS_ReleaseTensorTypeAndShapeInfo void *
+#define PARAMETERS_KernelContext_ParallelFor void *, void (*)(void *, size_t), size_t, size_t, void *
+
+static void *const *api;
+
+typedef struct { void *data; size_t rank; Size shape[MOST_AXES]; } Tensor;
+typedef struct { int type, bytes, rank; } Port;
+typedef struct Call Call;
+
+typedef struct {
+    struct { unsigned version; void *methods[18]; } custom_op;
+    const char *name;
+    Status (*compute)(Call *);
+    int inputs, outputs;
+    Port ports[MOST_TENSORS];
+} Kernel;
+
+struct Call {
+    const Kernel *kernel;
+    void *context;
+    Tensor tensors[MOST_TENSORS];  // The inputs, and then the outputs
+};
+
+static Status require(int condition, const char *fault) {
+    return condition ? 0 : ORT(CreateStatus, INVALID_ARGUMENT, fault);
+}
+
+static Status allocate(Call *call, int output, size_t rank, const Size *shape) {
+    void *value;
+    TRY(ORT(KernelContext_GetOutput, call->context, output, shape, rank, &value));
+    return ORT(GetTensorMutableData, value, &call->tensors[call->kernel->inputs + output].data);
+}
+
+// Each task writes its own elements, so a result does not depend on the number of threads.
+static Status in_parallel(Call *call, void (*task)(void *, size_t), Size tasks, void *argument) {
+    if (tasks == 1) task(argument, 0);
+    return tasks > 1 ? ORT(KernelContext_ParallelFor, call->context, task, tasks, 0, argument) : 0;
+}
+
+static Status compute(const Kernel *kernel, void *context) {
+    Call call;
+    call.kernel = kernel, call.context = context;
+    for (int index = 0; index < kernel->inputs; index++) {
+        Tensor *x = &call.tensors[index];
+        void *value, *facts;
+        TRY(ORT(KernelContext_GetInput, context, index, &value));
+        TRY(ORT(GetTensorMutableData, value, &x->data));
+        TRY(ORT(GetTensorTypeAndShape, value, &facts));
+        ORT(GetDimensionsCount, facts, &x->rank);
+        ORT(GetDimensions, facts, x->shape, x->rank < MOST_AXES ? x->rank : MOST_AXES);
+        ORT(ReleaseTensorTypeAndShapeInfo, facts);
+        TRY(require(x->rank == kernel->ports[index].rank, "a value has another rank than its graph implies"));
+    }
+    return kernel->compute(&call);
+}
+
+static Status create(Kernel *kernel, void *api, void *info, Kernel **state) { *state = kernel; return 0; }
+static const char *name(Kernel *kernel) { return kernel->name; }
+static int input_type(Kernel *kernel, size_t index) { return kernel->ports[index].type; }
+static int output_type(Kernel *kernel, size_t index) { return kernel->ports[kernel->inputs + index].type; }
+static size_t inputs(Kernel *kernel) { return kernel->inputs; }
+static size_t outputs(Kernel *kernel) { return kernel->outputs; }
+static size_t usual(void) { return 0; }  // For each setting, 0 is the default.
+
+// In the order of OrtCustomOp's members
+#define CUSTOM_OP {OPERATOR_VERSION, {0, name, usual, input_type, inputs, output_type, outputs, 0, usual, \
+                                      usual, usual, usual, usual, usual, usual, usual, create, compute}}
+
+static Status register_kernels(void *options, void *const *(**get_api)(unsigned), const char *domain_name,
+                               const Kernel *kernels, int count) {
+    void *domain;
+    api = (*get_api)(API_VERSION);
+    TRY(ORT(CreateCustomOpDomain, domain_name, &domain));
+    for (int index = 0; index < count; index++) TRY(ORT(CustomOpDomain_Add, domain, &kernels[index]));
+    return ORT(AddCustomOpDomain, options, domain);
+}

@@ -1,0 +1,96 @@
+"""Putting compiled kernels in the place of a graph's slow parts, as onnxruntime's custom operators."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from onnx_autodiff.backends.native import elementwise, scatters, windows
+from onnx_autodiff.backends.native.compiler import compiled, compiler
+from onnx_autodiff.backends.native.kernel import Kernel
+from onnx_autodiff.emit.call import Call
+from onnx_autodiff.errors import Unsupported
+from onnx_autodiff.graph.edit import erase, graph_of, orphan
+from onnx_autodiff.graph.scopes import nested, reads, sources_of
+from onnx_autodiff.graph.walks import closure
+from onnx_autodiff.passes.dce import erase_dead_code
+from onnx_autodiff.passes.declare import declare
+from onnx_autodiff.shapes.facts import facts_of
+from onnx_autodiff.shapes.infer import infer_model
+
+_DOMAIN = "onnx_autodiff.compiled"
+_FOR_SINGLE_NODES = (windows.depthwise, windows.max_pool, scatters.scatter_add)
+
+
+@contextlib.contextmanager
+def with_kernels(model: ir.Model) -> Iterator[tuple[set[str], list[Path]]]:
+    """Rewrite `model`, and give the kinds of its kernels and the libraries to load it with.
+
+    Where compiling is not possible, there are none, and the model stays as it is.
+    """
+    with contextlib.ExitStack() as stack:
+        kernels: list[Kernel] = []
+        libraries: list[Path] = []
+        with contextlib.suppress(Unsupported):
+            compiler()
+            if found := _kernels(model):
+                names = {entry: f"kernel{index}" for index, entry in enumerate(dict.fromkeys(map(_entry, found)))}
+                libraries, kernels = [stack.enter_context(compiled(_library(found, names))).path], found
+        for kernel in kernels:
+            _install(kernel, names[_entry(kernel)])
+        if kernels:
+            model.opset_imports[_DOMAIN] = 1
+            erase_dead_code(model)
+        yield {kernel.kind for kernel in kernels}, libraries
+
+
+def _kernels(model: ir.Model) -> list[Kernel]:
+    infer_model(model)
+    graphs = list(nested(model.graph))
+    calls = (Call(node, model) for graph in graphs for node in graph)
+    singles = [kernel for n in calls for form in _FOR_SINGLE_NODES if (kernel := form(n))]
+    taken = {y: kernel.inputs for kernel in singles for y in kernel.outputs}
+
+    def sources(value: ir.Value) -> Sequence[ir.Value]:
+        return taken.get(value) or sources_of(value)
+
+    alive = closure([y for graph in graphs for y in graph.outputs], sources)
+    varying = {x for graph in graphs for x in graph.inputs}
+    for node in (node for graph in graphs for node in graph):
+        varying.update(() if varying.isdisjoint(reads(node)) else node.outputs)
+    free = {value for value in alive if value in varying and value not in taken}
+    return [*singles, *(kernel for graph in graphs for kernel in elementwise.fused(graph, free))]
+
+
+def _entry(kernel: Kernel) -> tuple[str, str]:
+    """Its source, and the rest of its entry in the table of kernels. Kernels that agree in these share their code."""
+    facts = map(facts_of, (*kernel.inputs, *kernel.outputs))
+    ports = ", ".join(f"{{{int(f.dtype)}, {int(f.dtype.itemsize)}, {f.rank}}}" for f in facts)
+    return kernel.source, f"{len(kernel.inputs)}, {len(kernel.outputs)}, {{{ports}}}"
+
+
+def _library(kernels: Sequence[Kernel], names: dict[tuple[str, str], str]) -> str:
+    table = (f'{{CUSTOM_OP, "{name}", {name}, {ports}}},' for (_, ports), name in names.items())
+    return "\n".join(
+        [
+            *(f'#include "{file}.c"' for file in ("operators", *sorted({kernel.kind for kernel in kernels}))),
+            *(source.replace("SELF", name) for (source, _), name in names.items()),
+            *("static const Kernel kernels[] = {", *table, "};"),
+            "Status RegisterCustomOps(void *options, void *base) {",
+            f'    return register_kernels(options, base, "{_DOMAIN}", kernels, {len(names)});',
+            "}",
+        ]
+    )
+
+
+def _install(kernel: Kernel, name: str) -> None:
+    last = kernel.nodes[-1]
+    node = ir.Node(_DOMAIN, name, kernel.inputs, outputs=list(map(orphan, kernel.outputs)), name=last.name)
+    graph_of(last).insert_before(last, node)
+    for replaced in kernel.nodes:
+        erase(replaced)
+    for value in kernel.outputs:
+        declare(value, with_names=True)

@@ -1,0 +1,118 @@
+// Windows that slide over each plane of an image. Every function is inlined where the sizes are constants.
+//
+// A plane is first padded, and its columns are dealt into `stride` phases. Then each tap reads whole rows.
+
+typedef struct { int size, count, kernel, stride, before; } Axis;
+typedef struct { Axis rows, columns; } Windows;
+
+#define WIDE ((w.columns.count + 7) / 8 * 8)  // A row of results, in whole vectors
+#define PITCH (WIDE + (w.columns.size + w.columns.before + w.columns.kernel) / w.columns.stride - w.columns.count + 1)
+#define TALL (w.rows.before + w.rows.size + w.rows.kernel)
+#define PADDED (TALL * w.columns.stride * PITCH)
+#define AT(row, column) (((row) * w.columns.stride + (column) % w.columns.stride) * PITCH + (column) / w.columns.stride)
+#define IMAGE (w.rows.size * w.columns.size)
+#define RESULTS (w.rows.count * w.columns.count)
+#define EACH(i, count) for (int i = 0; i < (count); i++)
+#define EACH_TAP _Pragma("nounroll") EACH(a, w.rows.kernel) _Pragma("nounroll") EACH(b, w.columns.kernel)
+#define IN_VECTORS _Pragma("clang loop vectorize_width(8) interleave(disable) unroll(disable)")
+#define EACH_WINDOW EACH(i, w.rows.count) IN_VECTORS EACH(j, WIDE)
+#define TAPPED (AT(i * w.rows.stride + a, b) + j)
+
+// Copy between a plane and its padded form.
+INLINE void deal(Windows w, float *restrict plane, float *restrict padded, int is_padding) {
+    _Pragma("nounroll") EACH(row, w.rows.size) EACH(phase, w.columns.stride)
+        EACH(k, (w.columns.size - phase + w.columns.stride - 1) / w.columns.stride) {
+            float *pixel = &plane[row * w.columns.size + k * w.columns.stride + phase];
+            float *copy = &padded[AT(row + w.rows.before, phase + w.columns.before) + k];
+            if (is_padding) *copy = *pixel; else *pixel = *copy;
+        }
+}
+
+static Status require_planes(const Tensor *x, Size rows, Size columns, const Tensor *like) {
+    int is_alike = x->shape[0] == like->shape[0] && x->shape[1] == like->shape[1];
+    return require(is_alike && x->shape[2] == rows && x->shape[3] == columns, "an image has an unexpected size");
+}
+
+// A depthwise convolution and its two gradients are one sum of products, of which each lacks another factor.
+// Images are [channels, examples, rows, columns]. The operands come in this order, and the one that is lacking last.
+enum Factor { INPUT, FILTERS, RESULT };
+
+#define FACTOR(factor) (&call->tensors[(factor) == lacking ? 2 : (factor) - ((factor) > lacking)])
+
+INLINE void depthwise_channel(Call *call, Size channel, Windows w, enum Factor lacking) {
+    int taps = w.rows.kernel * w.columns.kernel;
+    Size examples = FACTOR(lacking == INPUT ? RESULT : INPUT)->shape[1];
+    float *filter = (float *)FACTOR(FILTERS)->data + channel * taps, x[PADDED], y[w.rows.count][WIDE], sums[taps][WIDE];
+    EACH(k, PADDED) x[k] = 0;
+    EACH_WINDOW y[i][j] = 0;
+    EACH(k, taps) EACH(j, WIDE) sums[k][j] = 0;
+    for (Size plane = channel * examples; plane < (channel + 1) * examples; plane++) {
+        float *input = (float *)FACTOR(INPUT)->data + plane * IMAGE;
+        float *result = (float *)FACTOR(RESULT)->data + plane * RESULTS;
+        if (lacking == INPUT) EACH(k, PADDED) x[k] = 0;
+        else deal(w, input, x, 1);
+        if (lacking == RESULT) EACH_WINDOW y[i][j] = 0;
+        else EACH(i, w.rows.count) EACH(j, w.columns.count) y[i][j] = result[i * w.columns.count + j];
+        EACH_TAP {
+            int tap = a * w.columns.kernel + b;
+            float weight = lacking == FILTERS ? 0 : filter[tap];
+            EACH_WINDOW {
+                if (lacking == INPUT) x[TAPPED] += weight * y[i][j];
+                if (lacking == FILTERS) sums[tap][j] += x[TAPPED] * y[i][j];
+                if (lacking == RESULT) y[i][j] += x[TAPPED] * weight;
+            }
+        }
+        if (lacking == INPUT) deal(w, input, x, 0);
+        if (lacking == RESULT) EACH(i, w.rows.count) EACH(j, w.columns.count) result[i * w.columns.count + j] = y[i][j];
+    }
+    if (lacking == FILTERS) EACH(tap, taps) {
+        filter[tap] = 0;
+        EACH(j, w.columns.count) filter[tap] += sums[tap][j];
+    }
+}
+
+static Status depthwise(Call *call, void (*task)(void *, size_t), Windows w, enum Factor lacking) {
+    const Tensor *image = FACTOR(lacking == INPUT ? RESULT : INPUT);
+    Size channels = image->shape[0], examples = image->shape[1];
+    Tensor factors[] = {
+        {0, 4, {channels, examples, w.rows.size, w.columns.size}},
+        {0, 4, {channels, 1, w.rows.kernel, w.columns.kernel}},
+        {0, 4, {channels, examples, w.rows.count, w.columns.count}},
+    };
+    EACH(k, 3) if (k != lacking) TRY(require_planes(FACTOR(k), factors[k].shape[2], factors[k].shape[3], &factors[k]));
+    TRY(allocate(call, 0, 4, factors[lacking].shape));
+    return in_parallel(call, task, channels, call);
+}
+
+// MaxPool with its indices. As in onnxruntime, a window's first element stands until a larger one comes.
+INLINE void pool_example(Call *call, Size example, Windows w) {
+    Size channels = call->tensors[0].shape[1];
+    float x[PADDED], best[w.rows.count][WIDE];
+    int starts[w.rows.count][WIDE], places[w.rows.count][WIDE];
+    EACH(k, PADDED) x[k] = -__builtin_inff();
+    EACH_WINDOW {
+        starts[i][j] = (i * w.rows.stride - w.rows.before) * w.columns.size + j * w.columns.stride - w.columns.before;
+        best[i][j] = places[i][j] = 0;
+    }
+    for (Size plane = example * channels; plane < (example + 1) * channels; plane++) {
+        deal(w, (float *)call->tensors[0].data + plane * IMAGE, x, 1);
+        EACH_TAP EACH_WINDOW {
+            int top = w.rows.before - i * w.rows.stride, left = w.columns.before - j * w.columns.stride;
+            int wins = ((a == (top > 0 ? top : 0)) & (b == (left > 0 ? left : 0))) | (x[TAPPED] > best[i][j]);
+            places[i][j] = wins ? starts[i][j] + a * w.columns.size + b : places[i][j];
+            best[i][j] = wins ? x[TAPPED] : best[i][j];
+        }
+        EACH(i, w.rows.count) EACH(j, w.columns.count) {
+            Size at = plane * RESULTS + i * w.columns.count + j;
+            ((float *)call->tensors[1].data)[at] = best[i][j];
+            ((Size *)call->tensors[2].data)[at] = plane * IMAGE + places[i][j];
+        }
+    }
+}
+
+static Status pool(Call *call, void (*task)(void *, size_t), Windows w) {
+    const Tensor *x = &call->tensors[0];
+    TRY(require_planes(x, w.rows.size, w.columns.size, x));
+    EACH(k, 2) TRY(allocate(call, k, 4, (Size[]){x->shape[0], x->shape[1], w.rows.count, w.columns.count}));
+    return in_parallel(call, task, x->shape[0], call);
+}
