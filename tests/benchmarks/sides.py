@@ -102,6 +102,14 @@ def onnxruntime_side(path, data, memory_pattern="on"):
     yield step, lambda: ((weight, results[f"{name}_grad"]) for name, weight in state.items() if weight.ndim)
 
 
+def trainer_side(path, data):
+    from onnx_autodiff import Trainer
+
+    yield
+    trainer, batch = Trainer(path, threads=THREADS), dict(np.load(data))
+    yield lambda: trainer.step(batch, 1e-5), None
+
+
 def pytorch_side(name, task, layout):
     import torch
     import transformers.models.bert.modeling_bert
@@ -117,7 +125,7 @@ def pytorch_side(name, task, layout):
     if layout == "channels_last" and inputs[0].ndim == 4:
         network.to(memory_format=torch.channels_last)
         inputs = [x.contiguous(memory_format=torch.channels_last) for x in inputs]
-    optimizer = torch.optim.AdamW(network.parameters(), 1e-5)
+    optimizer = torch.optim.AdamW(network.parameters(), 1e-5, fused=True)
 
     def step():
         optimizer.zero_grad()

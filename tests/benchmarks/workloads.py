@@ -88,7 +88,7 @@ def tokens(*shape):
 
 @dataclass(frozen=True)
 class Workload:
-    """`data` gives a network's inputs by name, then the target. `limit` is our time over tuned PyTorch's."""
+    """`data` gives a network's inputs by name, then the target. `limit` is for both passes, over tuned PyTorch's time."""
 
     title: str
     network: Callable
@@ -140,22 +140,22 @@ def sentences(_):
 
 
 WORKLOADS = {
-    "mlp": Workload("MLP 784-1024-1024-10, batch 256", mlp, rows_off_the_kinks, 1.3),
-    "minilm": Workload("MiniLM, 8x128 tokens", minilm, sentences, 1.35, exporter="published"),
+    "mlp": Workload("MLP 784-1024-1024-10, batch 256", mlp, rows_off_the_kinks, 1.1),
+    "minilm": Workload("MiniLM, 8x128 tokens", minilm, sentences, 1.1, exporter="published"),
     "gpt2": Workload(
         "GPT-2, 6 layers, 2x128 tokens",
         gpt2,
         lambda _: {"input_ids": tokens(2, 128), "target": tokens(2, 128)},
-        1.35,
+        1.1,
         exporter="dynamo",
     ),
-    "resnet": Workload("ResNet-18, 8x224x224", resnet18, images, 1.2, 1e-2),
-    "mobilenet": Workload("MobileNetV2, 8x224x224", mobilenet_v2, images, 2.0, 1e-2),
+    "resnet": Workload("ResNet-18, 8x224x224", resnet18, images, 1.1, 1e-2),
+    "mobilenet": Workload("MobileNetV2, 8x224x224", mobilenet_v2, images, 1.6, 1e-2),
     "lstm": Workload(
         "LSTM 2x256, 100 steps, batch 32",
         lambda: FirstOutput(nn.LSTM(128, 256, 2)),
         lambda _: {"x": torch.randn(100, 32, 128), "target": torch.randn(100, 32, 256)},
-        1.6,
+        1.1,
         batch_axis=1,
     ),
 }

@@ -33,6 +33,10 @@ LAYERS = {
         conv((3, 1, 2, 3), (5, 41), group=3, pads=[0, 3, 1, 0], dilations=[1, 2]),
         conv((3, 1, 3, 3), (5, 40), group=3, pads=[3, 0, 0, 3]),
         conv((3, 1, 3, 3), (4, 70), group=3, pads=SAME, strides=[2, 1]),
+        conv((3, 1, 3, 3), (4, 56), group=3, pads=SAME, strides=[2, 2]),
+        conv((3, 1, 3, 3), (4, 56), group=3, pads=[0, 0, 1, 1], strides=[2, 2]),
+        conv((2, 1, 5, 7), (6, 54), group=2, pads=[2, 4, 2, 0], strides=[3, 3]),
+        conv((2, 1, 2, 2), (4, 48), group=2, pads=[0, 5, 0, 6]),
         conv((4, 1, 7, 7), (3, 3), group=4, pads=[3, 3, 3, 3]),
     ],
     images.FewChannels: [
@@ -41,6 +45,8 @@ LAYERS = {
     ],
     images.Patches: [
         conv((6, 5, 3, 3), pads=SAME, strides=[2, 2]),
+        conv((6, 5, 3, 2), pads=[2, 0, 1, 1], dilations=[2, 1]),
+        conv((40, 5, 3, 3), (4, 5), strides=[2, 1]),
         conv((6, 5, 1, 1), strides=[2, 2]),
         conv((6, 5, 1, 1), (2, 2), strides=[2, 2], pads=[0, 0, 1, 1]),
         conv((6, 5, 2, 3), pads=[0, 2, 1, 0], dilations=[2, 3]),

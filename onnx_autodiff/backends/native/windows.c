@@ -13,7 +13,7 @@ typedef struct { Axis rows, columns; } Windows;
 #define IMAGE (w.rows.size * w.columns.size)
 #define RESULTS (w.rows.count * w.columns.count)
 #define EACH(i, count) for (int i = 0; i < (count); i++)
-#define EACH_TAP _Pragma("nounroll") EACH(a, w.rows.kernel) _Pragma("nounroll") EACH(b, w.columns.kernel)
+#define EACH_TAP(manner) _Pragma(#manner) EACH(a, w.rows.kernel) _Pragma(#manner) EACH(b, w.columns.kernel)
 #define IN_VECTORS _Pragma("clang loop vectorize_width(8) interleave(disable) unroll(disable)")
 #define EACH_WINDOW EACH(i, w.rows.count) IN_VECTORS EACH(j, WIDE)
 #define TAPPED (AT(i * w.rows.stride + a, b) + j)
@@ -40,12 +40,15 @@ enum Factor { INPUT, FILTERS, RESULT };
 #define FACTOR(factor) (&call->tensors[(factor) == lacking ? 2 : (factor) - ((factor) > lacking)])
 
 INLINE void depthwise_channel(Call *call, Size channel, Windows w, enum Factor lacking) {
-    int taps = w.rows.kernel * w.columns.kernel;
+#pragma clang fp contract(fast)
     Size examples = FACTOR(lacking == INPUT ? RESULT : INPUT)->shape[1];
-    float *filter = (float *)FACTOR(FILTERS)->data + channel * taps, x[PADDED], y[w.rows.count][WIDE], sums[taps][WIDE];
+    float (*filter)[w.columns.kernel] = FACTOR(FILTERS)->data, x[PADDED], y[w.rows.count][WIDE];
+    float weights[w.rows.kernel][w.columns.kernel], sums[w.rows.kernel][w.columns.kernel][WIDE];
+    filter += channel * w.rows.kernel;
     EACH(k, PADDED) x[k] = 0;
     EACH_WINDOW y[i][j] = 0;
-    EACH(k, taps) EACH(j, WIDE) sums[k][j] = 0;
+    if (lacking == FILTERS) EACH_TAP(nounroll) EACH(j, WIDE) sums[a][b][j] = 0;
+    else EACH_TAP(nounroll) weights[a][b] = filter[a][b];
     for (Size plane = channel * examples; plane < (channel + 1) * examples; plane++) {
         float *input = (float *)FACTOR(INPUT)->data + plane * IMAGE;
         float *result = (float *)FACTOR(RESULT)->data + plane * RESULTS;
@@ -53,21 +56,16 @@ INLINE void depthwise_channel(Call *call, Size channel, Windows w, enum Factor l
         else deal(w, input, x, 1);
         if (lacking == RESULT) EACH_WINDOW y[i][j] = 0;
         else EACH(i, w.rows.count) EACH(j, w.columns.count) y[i][j] = result[i * w.columns.count + j];
-        EACH_TAP {
-            int tap = a * w.columns.kernel + b;
-            float weight = lacking == FILTERS ? 0 : filter[tap];
-            EACH_WINDOW {
-                if (lacking == INPUT) x[TAPPED] += weight * y[i][j];
-                if (lacking == FILTERS) sums[tap][j] += x[TAPPED] * y[i][j];
-                if (lacking == RESULT) y[i][j] += x[TAPPED] * weight;
-            }
-        }
+        // Each order of the loops keeps one sum from waiting for the last.
+        if (lacking == INPUT) EACH_TAP(nounroll) EACH_WINDOW x[TAPPED] += weights[a][b] * y[i][j];
+        if (lacking == FILTERS) EACH_WINDOW EACH_TAP(unroll) sums[a][b][j] += x[TAPPED] * y[i][j];
+        if (lacking == RESULT) EACH_WINDOW EACH_TAP(unroll) y[i][j] += x[TAPPED] * weights[a][b];
         if (lacking == INPUT) deal(w, input, x, 0);
         if (lacking == RESULT) EACH(i, w.rows.count) EACH(j, w.columns.count) result[i * w.columns.count + j] = y[i][j];
     }
-    if (lacking == FILTERS) EACH(tap, taps) {
-        filter[tap] = 0;
-        EACH(j, w.columns.count) filter[tap] += sums[tap][j];
+    if (lacking == FILTERS) EACH_TAP(nounroll) {
+        filter[a][b] = 0;
+        EACH(j, w.columns.count) filter[a][b] += sums[a][b][j];
     }
 }
 
@@ -96,7 +94,7 @@ INLINE void pool_example(Call *call, Size example, Windows w) {
     }
     for (Size plane = example * channels; plane < (example + 1) * channels; plane++) {
         deal(w, (float *)call->tensors[0].data + plane * IMAGE, x, 1);
-        EACH_TAP EACH_WINDOW {
+        EACH_TAP(nounroll) EACH_WINDOW {
             int top = w.rows.before - i * w.rows.stride, left = w.columns.before - j * w.columns.stride;
             int wins = ((a == (top > 0 ? top : 0)) & (b == (left > 0 ? left : 0))) | (x[TAPPED] > best[i][j]);
             places[i][j] = wins ? starts[i][j] + a * w.columns.size + b : places[i][j];

@@ -10,6 +10,7 @@ from onnx_autodiff.primitives.wait import WAIT
 from onnx_autodiff.targets.kernels.cuda import CUDA
 from onnx_autodiff.targets.onnxruntime import openvino_faults
 from onnx_autodiff.targets.onnxruntime.columns import flatten_columns
+from onnx_autodiff.targets.onnxruntime.first_factors import transpose_first_factors
 from onnx_autodiff.targets.onnxruntime.images import lower_convolutions
 from onnx_autodiff.targets.onnxruntime.late_opsets import refuse_lost_kernels
 from onnx_autodiff.targets.onnxruntime.pitfalls import avoid_pitfalls
@@ -38,6 +39,7 @@ TARGET = Target(
     forms={WAIT: [lambda n: after(*n.inputs)], **openvino_faults.FORMS},
     lower=lower_with_opset_forms,
     after=[
+        transpose_first_factors,
         avoid_webgpu_faults,
         make_portable,
         Only(store_levels_transposed, ["DequantizeLinear"]),

@@ -55,15 +55,14 @@ class Geometry:
     @property
     def is_reversible(self) -> bool:
         """Whether the input's gradient is a Conv too. That shares its work among threads better than ConvTranspose."""
-        is_dense_or_depthwise = self.group == 1 or self.group == self.channels == self.filters
         meet_the_image = all(a.reversed.before >= 0 and a.count <= a.size + a.before for a in self.axes)
-        return is_dense_or_depthwise and meet_the_image and self.rows.stride == self.columns.stride == 1
+        return meet_the_image and self.group == self.rows.stride == self.columns.stride == 1
 
     def convolve(self, x: Tensor, w: Tensor) -> Tensor:
         return _convolve(x, w, self.axes, self.group)
 
     def convolve_back(self, g: Tensor, w: Tensor) -> Tensor:
-        flipped = flip(flip(w if self.group > 1 else transpose(w, [1, 0, 2, 3]), 2), 3)
+        flipped = flip(flip(transpose(w, [1, 0, 2, 3]), 2), 3)
         return _convolve(g, flipped, [axis.reversed for axis in self.axes], self.group)
 
 

@@ -26,9 +26,10 @@ class Patches(Form):
         return self.geometry.group == 1
 
     def forward(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor | None:
-        if held(x)[1] != CHANNELS_LAST:
-            return None
         rows, columns = self.geometry.axes
+        # Conv makes a product for each example, which is narrow if the image is small.
+        if held(x)[1] != CHANNELS_LAST and rows.count * columns.count * _MANY_PIXELS > self.geometry.filters:
+            return None
         y = op.Gemm(
             self._patches(laid_out(x, CHANNELS_LAST)), as_matrix(transpose(w, CHANNELS_LAST), 1), bias, transB=1
         )

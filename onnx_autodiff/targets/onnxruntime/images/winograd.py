@@ -71,7 +71,7 @@ class Winograd(Form):
     @property
     def _tile(self) -> int:
         """On a small image the filters' transform is most of the work, and a small tile keeps that small."""
-        return 4 if self._shortest > 8 else 2
+        return 4 if self._shortest > 6 else 2
 
     def _filters(self, rows: Tensor) -> Tensor:
         """[points, filters, channels], from a row of taps for each filter and channel."""
