@@ -13,10 +13,12 @@ import onnx_ir as ir
 import onnxruntime as ort
 from numpy.typing import NDArray
 
+from onnx_autodiff.backends.blocked import block_convolutions
 from onnx_autodiff.backends.loading import load_consuming
 from onnx_autodiff.backends.native.operators import with_kernels
 from onnx_autodiff.backends.session import Buffers, Runtime, Session, view
 from onnx_autodiff.backends.update import Update
+from onnx_autodiff.shapes.infer import infer_model
 
 Arrays = Mapping[str, NDArray[Any]]
 Run = Callable[[Arrays], None]
@@ -70,6 +72,8 @@ class CpuState(State):
             self._update = Update(model, following, runtime, may_compile=self._may_compile)
         if not self._may_compile:
             return load_consuming(model, runtime)
+        infer_model(model)
+        block_convolutions(model)
         with with_kernels(model) as (kinds, libraries):
             self._kinds |= kinds
             return load_consuming(model, replace(runtime, custom_ops=(*runtime.custom_ops, *libraries)))

@@ -41,7 +41,7 @@ class Fitted:
         epochs: All of them, also those before a resume.
         before: The metrics on the validation data before training.
         kept: The epoch whose weights the state holds.
-        compiled: The kinds of work that ran as kernels for this machine. If there are none, the plain graph ran.
+        compiled: The kinds of work that ran as kernels for this machine. With none, onnxruntime did it all.
     """
 
     state: dict[str, Array]

@@ -88,7 +88,7 @@ def tokens(*shape):
 
 @dataclass(frozen=True)
 class Workload:
-    """`data` gives a network's inputs by name, then the target. `limit` is for both passes, over tuned PyTorch's time."""
+    """`data` gives a network's inputs by name, then the target. `limit` is both passes' time over PyTorch's."""
 
     title: str
     network: Callable

@@ -1,4 +1,4 @@
-"""Elementwise nodes that follow each other, as one loop. Its results equal theirs bit for bit."""
+"""Elementwise nodes that follow each other, as one loop. Its arithmetic rounds exactly as theirs does."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Container, Iterator, Sequence
 
 import onnx_ir as ir
 
-from onnx_autodiff.backends.native.formulas import TYPES, formula
+from onnx_autodiff.backends.native.formulas import TYPES, formula, literal
 from onnx_autodiff.backends.native.kernel import MOST_AXES, MOST_TENSORS, Kernel, is_small
 from onnx_autodiff.errors import Unsupported
 from onnx_autodiff.graph.scopes import input_of, made_by, operator_name, reads
@@ -15,7 +15,7 @@ from onnx_autodiff.graph.traits import VIEWS
 from onnx_autodiff.shapes.facts import Kind, Shape, facts_of
 
 _TYPES = {dtype: TYPES[dtype] for dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.BOOL)}
-_LEFT_OUT = ("Tanh", "Mod")  # C's are slower than onnxruntime's, or do not take floats.
+_FUNCTIONS = ("Exp", "Sigmoid", "Tanh", "Erf")  # In elementwise.c
 _COPIES = VIEWS | {"Expand"}
 
 
@@ -67,11 +67,18 @@ def _expression(node: ir.Node, operands: Sequence[str]) -> str:
     dtype, operator = facts_of(_operands(node)[-1]).dtype, operator_name(node)
     if _is_square(node):
         return formula("Mul", [*operands] * 2, dtype)
+    if operator in _FUNCTIONS:
+        return f"{operator}({operands[0]})"
+    if operator == "HardSigmoid":
+        slope, offset = (literal(node.attributes.get_float(*pair)) for pair in (("alpha", 0.2), ("beta", 0.5)))
+        return f"clamped({operands[0]} * (float)({slope}) + (float)({offset}), 0, 1)"
     return operands[0] if operator in _COPIES else formula(operator, operands, dtype)
 
 
 def _is_fusible(node: ir.Node) -> bool:
-    if node.domain or len(node.outputs) != 1 or not node.inputs or None in node.inputs or node.op_type in _LEFT_OUT:
+    if node.domain or len(node.outputs) != 1 or not node.inputs or None in node.inputs or node.op_type == "Mod":
+        return False
+    if node.op_type in (*_FUNCTIONS, "HardSigmoid") and facts_of(node.outputs[0]).dtype != ir.DataType.FLOAT:
         return False
     if not all(map(_fits, (*_operands(node), *node.outputs))) or is_small(node.outputs[0]):
         return False
@@ -118,8 +125,12 @@ def _source(nodes: Sequence[ir.Node], inputs: Sequence[ir.Value], outputs: Seque
     types = [_TYPES[facts_of(value).dtype] for value in (*inputs, *outputs)]
     parameters = ", ".join(f"{own} *restrict t{k}" for k, own in enumerate(types))
     arguments = ", ".join(f"(void *)t[{k}]" for k in range(len(types)))
+    interleaved = 4 if any(node.op_type in _FUNCTIONS for node in nodes) else 1  # Their chains are long.
     bits = sum(bit << k for k, bit in enumerate(repeated))
     return f"""
-        INLINE void SELF_run(Size n, {parameters}) {{ for (Size i = 0; i < n; i++) {{ {" ".join(lines)} }} }}
+        INLINE void SELF_run(Size n, {parameters}) {{
+            #pragma clang loop interleave_count({interleaved})
+            for (Size i = 0; i < n; i++) {{ {" ".join(lines)} }}
+        }}
         static void SELF_loop(Size n, char **t) {{ SELF_run(n, {arguments}); }}
         static Status SELF(Call *call) {{ return broadcast(call, SELF_loop, {bits}); }}"""

@@ -19,7 +19,6 @@ from onnx_autodiff.graph.walks import closure
 from onnx_autodiff.passes.dce import erase_dead_code
 from onnx_autodiff.passes.declare import declare
 from onnx_autodiff.shapes.facts import facts_of
-from onnx_autodiff.shapes.infer import infer_model
 
 _DOMAIN = "onnx_autodiff.compiled"
 _FOR_SINGLE_NODES = (windows.depthwise, windows.max_pool, scatters.scatter_add)
@@ -27,7 +26,7 @@ _FOR_SINGLE_NODES = (windows.depthwise, windows.max_pool, scatters.scatter_add)
 
 @contextlib.contextmanager
 def with_kernels(model: ir.Model) -> Iterator[tuple[set[str], list[Path]]]:
-    """Rewrite `model`, and give the kinds of its kernels and the libraries to load it with.
+    """Rewrite `model`, which has its facts. Gives the kinds of its kernels, and the libraries to load it with.
 
     Where compiling is not possible, there are none, and the model stays as it is.
     """
@@ -48,7 +47,6 @@ def with_kernels(model: ir.Model) -> Iterator[tuple[set[str], list[Path]]]:
 
 
 def _kernels(model: ir.Model) -> list[Kernel]:
-    infer_model(model)
     graphs = list(nested(model.graph))
     calls = (Call(node, model) for graph in graphs for node in graph)
     singles = [kernel for n in calls for form in _FOR_SINGLE_NODES if (kernel := form(n))]

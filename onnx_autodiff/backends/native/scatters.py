@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import math
+
 import onnx_ir as ir
 
 from onnx_autodiff.backends.native.kernel import MOST_AXES, Kernel, is_small
 from onnx_autodiff.emit.call import Call
-from onnx_autodiff.graph.scopes import operator_name
+from onnx_autodiff.emit.tensor import Tensor
+from onnx_autodiff.graph.scopes import behind, input_of, made_by, operator_name
+from onnx_autodiff.graph.traits import VIEWS
+from onnx_autodiff.shapes.facts import facts_of
 
 
 def scatter_add(n: Call) -> Kernel | None:
@@ -20,5 +25,21 @@ def scatter_add(n: Call) -> Kernel | None:
     axis = n.int("axis") % len(x.shape)
     if len(x.shape) > MOST_AXES or any(a != b for k, (a, b) in enumerate(zip(x.shape, indices.shape)) if k != axis):
         return None
-    source = f"static Status SELF(Call *call) {{ return scatter_add(call, {axis}); }}"
-    return Kernel("scatters", [n.node], [t.value for t in n.inputs], n.node.outputs, source)
+    fill, chosen = made_by(x.value, "ConstantOfShape"), behind(indices.value, VIEWS)
+    sizes = input_of(fill) if fill and _is_zeros(fill) and facts_of(input_of(fill)).rank == 1 else None
+    if sizes and x.rank == 1 and _is_of_a_pool(chosen, x):
+        inputs, call = [sizes, chosen, updates.value], "unpool(call)"
+    else:
+        inputs, call = [sizes or x.value, indices.value, updates.value], f"scatter_add(call, {axis}, {bool(sizes):d})"
+    return Kernel("scatters", [n.node], inputs, n.node.outputs, f"static Status SELF(Call *call) {{ return {call}; }}")
+
+
+def _is_zeros(fill: ir.Node) -> bool:
+    return (tensor := fill.attributes.get_tensor("value")) is None or not tensor.numpy().any()
+
+
+def _is_of_a_pool(indices: ir.Value, x: Tensor) -> bool:
+    """Whether they are a MaxPool's, and `x` has as many elements as its image."""
+    pool = made_by(indices, "MaxPool")
+    image = pool and facts_of(input_of(pool)).shape
+    return bool(image and facts_of(indices).rank == len(image) <= MOST_AXES and x.shape == (math.prod(image),))
