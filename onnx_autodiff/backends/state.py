@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,10 @@ import onnx_ir as ir
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from onnx_autodiff.backends.blocked import block_convolutions
 from onnx_autodiff.backends.loading import load_consuming
-from onnx_autodiff.backends.native.operators import with_kernels
 from onnx_autodiff.backends.session import Buffers, Runtime, Session, view
+from onnx_autodiff.backends.tailoring import load_tailored
 from onnx_autodiff.backends.update import Update
-from onnx_autodiff.shapes.infer import infer_model
 
 Arrays = Mapping[str, NDArray[Any]]
 Run = Callable[[Arrays], None]
@@ -72,11 +69,9 @@ class CpuState(State):
             self._update = Update(model, following, runtime, may_compile=self._may_compile)
         if not self._may_compile:
             return load_consuming(model, runtime)
-        infer_model(model)
-        block_convolutions(model)
-        with with_kernels(model) as (kinds, libraries):
-            self._kinds |= kinds
-            return load_consuming(model, replace(runtime, custom_ops=(*runtime.custom_ops, *libraries)))
+        session, kinds = load_tailored(model, runtime)
+        self._kinds |= kinds
+        return session
 
     def runner(self, session: Session, reads: Buffers, writes: Buffers, following: Mapping[str, str]) -> Run:
         lasting, update = {**self.buffers, **reads, **writes}, self._update

@@ -67,11 +67,11 @@ def loss_for(end):
     return "causal-lm" if end == "tokens" else "cross-entropy"
 
 
-@pytest.mark.parametrize("end", ENDS)
+@pytest.mark.parametrize(("end", "chunk"), [*((end, 2) for end in ENDS), ("tokens", 99)])
 @pytest.mark.parametrize("bias", BIASES)
-def test_a_step_has_the_gradients_of_the_whole_graph(bias, end, monkeypatch):
+def test_a_step_has_the_gradients_of_the_whole_graph(bias, end, chunk, monkeypatch):
     monkeypatch.setattr(chunks, "_MOST_SCORES", 0)
-    monkeypatch.setattr(chunks, "_FEWEST_ROWS", 3)
+    monkeypatch.setattr(chunks, "_FEWEST_ROWS", chunk)
     source, options = transformer(bias, end), {"loss": loss_for(end)}
     whole, (step, _) = ad.grad(source, **options), ad.grad(source, **options, optimizer="sgd", split=True)
     assert "NonZero" not in op_types(whole) and ("NonZero" in op_types(step)) == ((bias, end) != ("none", "all"))

@@ -91,4 +91,4 @@ def _install(kernel: Kernel, name: str) -> None:
     for replaced in kernel.nodes:
         erase(replaced)
     for value in kernel.outputs:
-        declare(value, with_names=True)
+        declare(value)

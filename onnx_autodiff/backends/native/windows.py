@@ -13,7 +13,7 @@ from onnx_autodiff.graph.scopes import operator_name
 from onnx_autodiff.targets.onnxruntime.images.factors import Factor, marked_product
 from onnx_autodiff.targets.onnxruntime.images.geometry import Axis
 
-_MOST_ON_STACK = 1 << 15  # Elements of a padded plane
+_MOST_ON_STACK = 20_000  # Elements of a padded plane. Some systems give a thread only half a megabyte.
 
 
 def max_pool(n: Call) -> Kernel | None:

@@ -100,7 +100,7 @@ class Depthwise(Form):
         rows = self.geometry.rows
         tap_rows = np.add.outer(rows.before - _reach(rows) * rows.stride, np.arange(rows.stride))
         down = np.equal.outer(np.arange(rows.kernel), tap_rows)[:, None, :, None, :, None].astype(np.float32)
-        return op.Unsqueeze(transpose(_joins(self._strip), [0, 2, 1]), [0, 2, 4]) * down
+        return op.Mul(op.Unsqueeze(transpose(_joins(self._strip), [0, 2, 1]), [0, 2, 4]), down)
 
 
 def _reach(axis: Axis) -> Array:

@@ -51,7 +51,7 @@ def marked_product(end: ir.Node) -> Product | None:
 
     values = closure([input_of(end)], sources)
     marks = [node for value in values if (node := value.producer()) and FACTOR in node.metadata_props]
-    with contextlib.suppress(TypeError, ValueError):
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
         factors = {Factor(node.metadata_props[FACTOR]): input_of(node) for node in marks}
         (lacking,) = set(Factor) - factors.keys()
         axes = [Axis(*map(int, axis)) for axis in json.loads(end.metadata_props[PRODUCT])]

@@ -1,0 +1,21 @@
+"""Rewriting a step for this machine as it is loaded. Its file stays as it is."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from onnx_autodiff.backends.blocked import block_convolutions
+from onnx_autodiff.backends.loading import load_consuming
+from onnx_autodiff.backends.native.operators import with_kernels
+from onnx_autodiff.backends.session import Runtime, Session
+from onnx_autodiff.shapes.infer import infer_model
+
+
+def load_tailored(model: ir.Model, runtime: Runtime) -> tuple[Session, set[str]]:
+    """It consumes `model`. Also returns the kinds of work that were compiled."""
+    infer_model(model)
+    block_convolutions(model)
+    with with_kernels(model) as (kinds, libraries):
+        return load_consuming(model, replace(runtime, custom_ops=(*runtime.custom_ops, *libraries))), kinds
