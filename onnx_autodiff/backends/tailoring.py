@@ -10,12 +10,12 @@ from onnx_autodiff.backends.blocked import block_convolutions
 from onnx_autodiff.backends.loading import load_consuming
 from onnx_autodiff.backends.native.operators import with_kernels
 from onnx_autodiff.backends.session import Runtime, Session
-from onnx_autodiff.shapes.infer import infer_model
+from onnx_autodiff.prepare.pipeline import add_facts
 
 
 def load_tailored(model: ir.Model, runtime: Runtime) -> tuple[Session, set[str]]:
     """It consumes `model`. Also returns the kinds of work that were compiled."""
-    infer_model(model)
+    add_facts(model)
     block_convolutions(model)
     with with_kernels(model) as (kinds, libraries):
         return load_consuming(model, replace(runtime, custom_ops=(*runtime.custom_ops, *libraries))), kinds

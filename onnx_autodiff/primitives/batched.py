@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from onnx_autodiff.emit.arrays import dim, flip, move_axis, vector
+from onnx_autodiff.emit.arrays import as_matrix, dim, flip, move_axis, vector
 from onnx_autodiff.emit.tensor import Tensor
 from onnx_autodiff.graph.schemas import PRIVATE_DOMAIN
 from onnx_autodiff.primitives.contract import contract
@@ -27,7 +27,13 @@ def batch_of(term: Tensor, trip: Tensor) -> Batch | None:
         return None
     first, second, _ = (Tensor(value) for value in node.inputs if value is not None)
     if node.op_type == "Contract":
-        return Batch([first, second], lambda stacks, like: contract(stacks[0], stacks[1], like), is_sparse=False)
+        columns = bool(node.attributes.get_int("columns"))
+
+        def one_product(stacks: Sequence[Tensor], like: Tensor) -> Tensor:
+            a, b = (as_matrix(move_axis(stack, 0, 1), 1) if columns else stack for stack in stacks)
+            return contract(a, b, like, columns=columns)
+
+        return Batch([first, second], one_product, is_sparse=False)
     if term.rank is None:
         return None
     axis = node.attributes["axis"].as_int() % term.rank

@@ -34,7 +34,7 @@ def gemm(n: Call, g: Tensor) -> Grads:
         da = op.Gemm(b, scaled, transA=b_flipped, transB=1)
         db = op.Gemm(scaled, a, transA=1, transB=1) if b_flipped else op.Gemm(a, scaled)
     else:
-        da = op.Gemm(scaled, b, transB=not b_flipped)
+        da = op.Gemm(scaled, b) if b_flipped else contract(scaled, b, like=a, columns=True)
         db = contract(scaled, a, like=b) if b_flipped else contract(a, scaled, like=b)
     return da, db, None if c is None else sum_to(g, c) * n.float("beta")
 

@@ -30,10 +30,10 @@ from onnx_autodiff.graph.walks import closure
 from onnx_autodiff.independence.analysis import layouts_in
 from onnx_autodiff.independence.layout import Along
 from onnx_autodiff.passes.dce import erase_dead_code
+from onnx_autodiff.prepare.pipeline import raised_copy
 from onnx_autodiff.runtime.layout import Batch, Layout
 from onnx_autodiff.runtime.step_model import Signature
 from onnx_autodiff.shapes.facts import facts_of
-from onnx_autodiff.shapes.infer import infer_model
 
 MOST_BYTES_KEPT = 4 << 30
 _PRODUCTS = ("Conv", "MatMul", "Gemm", "Attention")  # In the names of the operators that take the time
@@ -74,14 +74,14 @@ class Prefix:
             return None
         # The backward pass may read a frozen value's shape, for which the value need not be kept.
         kept = {value for value in steady - data if value in needed or made_by(value, *SHAPE_READERS)}
-        axes = {} if examples is None else _axes_of_examples(step, examples)
+        axes = {} if examples is None else _axes_of_examples(raised_copy(step), examples)
         if examples is not None:
-            kept &= axes.keys() & downstream(products, graph)
+            kept = {value for value in kept & downstream(products, graph) if value.name in axes}
         rest = closure(graph.outputs, lambda value: () if value in kept else sources_of(value))
-        ends = [value for value in defined_in(graph) if value in rest and value in kept]
+        ends = [name_of(value) for value in defined_in(graph) if value in rest and value in kept]
         if not is_worthwhile({value for value in products if value not in rest or value in kept}):
             return None
-        prefix = cls(step, list(map(name_of, ends)), {name_of(y): axes[y] for y in ends if y in axes}, runtime)
+        prefix = cls(step, ends, {name: axes[name] for name in ends if name in axes}, runtime)
         return prefix if len(prefix._types) == len(ends) else None
 
     def remove_from(self, model: ir.Model) -> None:
@@ -131,16 +131,15 @@ class ByExample:
             self._kept.append({name: batch[name].take(index, axis) for name, axis in self._prefix.axes.items()})
 
 
-def _axes_of_examples(step: ir.Model, examples: Examples) -> dict[ir.Value, int]:
+def _axes_of_examples(step: ir.Model, examples: Examples) -> dict[str, int]:
     """For the values that have an entry for each example, which no other example has a say in."""
-    infer_model(step)
     given = {x: Along(examples.axes[x.name]) for x in step.graph.inputs if x.name and x.name in examples.axes}
     sizes = [shape[at.axis] for x, at in given.items() if (shape := facts_of(x).shape)]
     if examples.doubt or not sizes:
         return {}
     layouts = layouts_in(step, sizes[0], given).items()
     return {
-        value: at.axis
+        name_of(value): at.axis
         for value, at in layouts
         if isinstance(at, Along) and (facts_of(value).shape or ())[at.axis : at.axis + 1] == (sizes[0],)
     }

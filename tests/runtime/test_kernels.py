@@ -101,6 +101,13 @@ def test_any_size_may_be_one_or_none():
         tailored(BROADCASTING, "elementwise").run(feeds(0) | {"other": random(7, 1, 7), "x": random(3, 1, 3)})
 
 
+def test_sizes_are_read_as_an_old_opset_means_them():
+    text = """g (float[n, 9, 9] x) => (a, y) {
+        m = ReduceMean<axes = [1], keepdims = 0>(x)  a = Neg(m)  u = Unsqueeze<axes = [1]>(a)
+        b = Sub(x, u)  y = Abs(b) }"""
+    assert_alike(parse(text, opset=11), "elementwise", {"x": random(9, 9, 9)}, {"x": random(2, 9, 9)})
+
+
 def test_a_long_chain_with_many_operands():
     names = [f"x{k}" for k in range(60)]
     body = "".join(f"s{k} = {'Add' if k % 2 else 'Mul'}(s{k - 1}, x{k}) " for k in range(1, 60)).replace("s0", "x0")

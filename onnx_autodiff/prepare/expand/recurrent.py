@@ -1,6 +1,7 @@
 """LSTM, GRU and RNN as Loops. The fused operators do not return their gates, which the gradient needs.
 
-All that does not depend on the previous step is one matrix product before the Loop.
+All that does not depend on the previous step is one matrix product before the Loop. Inside it, each example is a
+column: a product then has the small state as the factor that a runtime packs, and each gate is one block of memory.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_autodiff.emit.arrays import arange, as_matrix, dim, flip, full, reshape, transpose, vector
+from onnx_autodiff.emit.arrays import arange, as_matrix, dim, flip, full, reshape, swap_last_axes, transpose, vector
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.control import loop
 from onnx_autodiff.emit.tensor import Tensor, op
@@ -39,7 +40,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], dict[str, float | None]]] =
 
 @dataclass(frozen=True)
 class Direction:
-    """The parameters of one direction. `recurrence` is [gates * hidden, hidden], and each bias [gates * hidden]."""
+    """The parameters of one direction. `recurrence` is [gates * hidden, hidden], and each bias a column."""
 
     n: Call
     index: int
@@ -52,8 +53,8 @@ class Direction:
     def bias(self) -> Tensor | None:
         return None if self.biases is None else self.biases[0] + self.biases[1]
 
-    def split(self, x: Tensor, *gates: int, axis: int = -1) -> list[Tensor]:
-        return op.Split.outputs(len(gates), x, self.hidden * list(gates), axis=axis)
+    def split(self, x: Tensor, *gates: int) -> list[Tensor]:
+        return op.Split.outputs(len(gates), x, self.hidden * list(gates), axis=0)
 
     def clip(self, x: Tensor) -> Tensor:
         return op.Clip(x, -self.n.float("clip"), self.n.float("clip")) if self.n.has("clip") else x
@@ -63,7 +64,7 @@ class Direction:
 def rnn(n: Call) -> list[Tensor]:
     def cell_of(d: Direction) -> tuple[Tensor | None, Cell]:
         (f,) = d.activations
-        return d.bias, lambda x, state: [f(d.clip(op.Gemm(state[0], d.recurrence, x, transB=1)))]
+        return d.bias, lambda x, state: [f(d.clip(op.Gemm(d.recurrence, state[0], x)))]
 
     return _run(n, cell_of, gates=1, states=1, activations=["Tanh"])
 
@@ -72,17 +73,17 @@ def rnn(n: Call) -> list[Tensor]:
 def gru(n: Call) -> list[Tensor]:
     def cell_of(d: Direction) -> tuple[Tensor | None, Cell]:
         f, g = d.activations
-        for_gates, for_candidate = d.split(d.recurrence, 2, 1, axis=0)
+        for_gates, for_candidate = d.split(d.recurrence, 2, 1)
 
         def reset_first(x: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
             (h,), (x_gates, x_candidate) = state, d.split(x, 2, 1)
-            z, r = d.split(f(d.clip(op.Gemm(h, for_gates, x_gates, transB=1))), 1, 1)
-            candidate = g(d.clip(op.Gemm(r * h, for_candidate, x_candidate, transB=1)))
+            z, r = d.split(f(d.clip(op.Gemm(for_gates, h, x_gates))), 1, 1)
+            candidate = g(d.clip(op.Gemm(for_candidate, r * h, x_candidate)))
             return [candidate + z * (h - candidate)]
 
         def linear_first(x: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
             (h,), (x_gates, x_candidate) = state, d.split(x, 2, 1)
-            h_gates, h_candidate = d.split(op.Gemm(h, d.recurrence, d.biases[1] if d.biases else None, transB=1), 2, 1)
+            h_gates, h_candidate = d.split(op.Gemm(d.recurrence, h, d.biases[1] if d.biases else None), 2, 1)
             z, r = d.split(f(d.clip(x_gates + h_gates)), 1, 1)
             candidate = g(d.clip(x_candidate + r * h_candidate))
             return [candidate + z * (h - candidate)]
@@ -98,13 +99,13 @@ def gru(n: Call) -> list[Tensor]:
 def lstm(n: Call) -> list[Tensor]:
     def cell_of(d: Direction) -> tuple[Tensor | None, Cell]:
         (f, g, h), given = d.activations, n.optional(7)
-        peepholes = [] if given is None else d.split(_exactly(op.Gather(given, d.index), d.hidden * 3), 1, 1, 1)
+        peepholes = [] if given is None else d.split(_exactly(op.Gather(given, d.index), d.hidden * 3, 1), 1, 1, 1)
 
         def gate(z: Tensor, peephole: int, c: Tensor) -> Tensor:
             return f(d.clip(z + peepholes[peephole] * c if peepholes else z))
 
         def cell(x: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
-            z_input, z_output, z_forget, z_cell = d.split(op.Gemm(state[0], d.recurrence, x, transB=1), 1, 1, 1, 1)
+            z_input, z_output, z_forget, z_cell = d.split(op.Gemm(d.recurrence, state[0], x), 1, 1, 1, 1)
             admit = gate(z_input, 0, state[1])
             retain = 1 - admit if n.int("input_forget") else gate(z_forget, 2, state[1])
             c = retain * state[1] + admit * g(d.clip(z_cell))
@@ -129,12 +130,13 @@ def _run(
         lengths = _exactly(lengths.cast(ir.DataType.INT64), batch, 1)
         valid = op.Unsqueeze(arange(steps), [1, 2]) < lengths
         x = op.Where(valid, x, 0)  # The padding may hold anything.
+        valid = reshape(valid, steps, 1, batch)
 
     reversals = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[n.string("direction")]
     functions = list(_activations(n, activations * len(reversals)))
     outputs, finals = [], []
     for index, is_reversed in enumerate(reversals):
-        pair = None if bias is None else _exactly(op.Gather(bias, index), 2, hidden * gates)
+        pair = None if bias is None else _exactly(op.Gather(bias, index), 2, hidden * gates, 1)
         direction = Direction(
             n,
             index,
@@ -144,15 +146,16 @@ def _run(
             functions[index * len(activations) :][: len(activations)],
         )
         input_bias, cell = cell_of(direction)
-        projected = op.Gemm(as_matrix(flip(x, 0) if is_reversed else x), op.Gather(weight, index), input_bias, transB=1)
+        projected = op.Gemm(op.Gather(weight, index), as_matrix(flip(x, 0) if is_reversed else x), input_bias, transB=1)
         initial = [
-            full(vector(batch, hidden), 0, x.dtype)
+            full(vector(hidden, batch), 0, x.dtype)
             if (given := n.optional(5 + slot)) is None
-            else _exactly(op.Gather(given, index, axis=n.int("layout")), batch, hidden)
+            else swap_last_axes(_exactly(op.Gather(given, index, axis=n.int("layout")), batch, hidden))
             for slot in range(states)
         ]
         mask = flip(valid, 0) if valid is not None and is_reversed else valid
-        last, y = _over_time(cell, _exactly(projected, steps, batch, hidden * gates), initial, mask)
+        by_step = transpose(_exactly(projected, hidden * gates, steps, batch), [1, 0, 2])
+        y, *last = map(swap_last_axes, _over_time(cell, by_step, initial, mask))
         outputs.append(flip(y, 0) if is_reversed else y)
         # onnxruntime gives an empty sequence zeros, not its initial state.
         finals.append(last if lengths is None else [op.Where(lengths > 0, state, 0) for state in last])
@@ -161,7 +164,9 @@ def _run(
     return [transpose(y, [1, 0, 2, 3]) if n.int("layout") else y, *by_state]
 
 
-def _over_time(cell: Cell, inputs: Tensor, initial: list[Tensor], valid: Tensor | None) -> tuple[list[Tensor], Tensor]:
+def _over_time(cell: Cell, inputs: Tensor, initial: list[Tensor], valid: Tensor | None) -> list[Tensor]:
+    """The outputs of all steps, and then the last state."""
+
     def step(t: Tensor, state: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         following = cell(op.Gather(inputs, t), state)
         if valid is None:
@@ -170,7 +175,7 @@ def _over_time(cell: Cell, inputs: Tensor, initial: list[Tensor], valid: Tensor 
         return [op.Where(running, *pair) for pair in zip(following, state)], [op.Where(running, following[0], 0)]
 
     last, (y,) = loop(dim(inputs, 0), initial, step)
-    return last, y
+    return [y, *last]
 
 
 def _activations(n: Call, defaults: list[str]) -> Iterator[Activation]:

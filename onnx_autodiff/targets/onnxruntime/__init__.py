@@ -39,11 +39,11 @@ TARGET = Target(
     forms={WAIT: [lambda n: after(*n.inputs)], **openvino_faults.FORMS},
     lower=lower_with_opset_forms,
     after=[
-        transpose_first_factors,
         avoid_webgpu_faults,
         make_portable,
         Only(store_levels_transposed, ["DequantizeLinear"]),
         Only(read_weights_in_place, ["Transpose"]),
+        transpose_first_factors,
         Only(shield_signed_levels, ["QuantizeLinear", "DequantizeLinear"]),
         Only(scan_where_possible, ["Loop"]),
         Only(upload_scans_at_once, ["Loop"]),

@@ -8,11 +8,13 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from onnx_autodiff.emit.arrays import dim, reshape, shape_of
+from onnx_autodiff.emit.builder import Builder
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.rewrite import rewrite
 from onnx_autodiff.emit.tensor import Tensor, op
+from onnx_autodiff.graph.edit import graph_of
 from onnx_autodiff.graph.marks import is_ours
-from onnx_autodiff.graph.scopes import all_nodes, standard
+from onnx_autodiff.graph.scopes import all_nodes, input_of, standard
 from onnx_autodiff.graph.tensors import stored_tensor
 
 _WIDE, _NARROW, _MOST_ROWS_FOR_A_COLUMN = 384, 16, 4
@@ -20,7 +22,14 @@ _WIDE, _NARROW, _MOST_ROWS_FOR_A_COLUMN = 384, 16, 4
 
 def transpose_first_factors(model: ir.Model) -> None:
     products = [node for node in standard(all_nodes(model), "Gemm") if is_ours(node) and len(node.inputs) == 2]
-    rewrite(model, [node for node in products if node.attributes.get_int("transA", 0)], "grad", _without_trans_a)
+    products = [node for node in products if node.attributes.get_int("transA", 0)]
+    for loop in standard(all_nodes(model), "Loop") if products else ():
+        body = loop.attributes["body"].as_graph()
+        for node in (node for node in products if node.graph is body and input_of(node).graph is not body):
+            with Builder(model, graph_of(loop)).working_for(node, "grad", before=loop):  # Once, for all trips
+                node.replace_input_with(0, op.Transpose(Tensor(input_of(node)), perm=[1, 0]).value)
+            del node.attributes["transA"]
+    rewrite(model, [node for node in products if "transA" in node.attributes], "grad", _without_trans_a)
 
 
 def _without_trans_a(n: Call) -> Tensor | None:
