@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import pkgutil
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,6 +18,7 @@ from onnx_autodiff.options.running import CPU
 
 _ERRORS_ONLY = 3
 _PLUGINS = "onnxruntime_ep_"
+_CAPTURE = re.compile("graph_?capture|enable_(cuda|hip)_graph", re.I)
 _FULL_PRECISION = {"CUDAExecutionProvider": {"use_tf32": "0"}}  # By default its products keep 10 bits of each factor.
 
 
@@ -31,6 +33,12 @@ class Provider:
         pairs = [option.partition("=") for option in options]
         if malformed := [option for option, (key, sign, _) in zip(options, pairs) if not (key and sign)]:
             raise UsageError(f"--provider-option takes KEY=VALUE, not '{malformed[0]}'.")
+        if capturing := [
+            key for key, _, value in pairs if _CAPTURE.search(key) and value.lower() not in ("0", "false")
+        ]:
+            raise UsageError(
+                f"--provider-option: {capturing[0]} captures the graph, and so replays old steps. Leave it out."
+            )
         if options and name == CPU:
             raise UsageError(f"--provider-option has no effect on {CPU}. Choose another with --provider.")
         if name not in ort.get_available_providers() and not _devices_of(name):

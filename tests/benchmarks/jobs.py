@@ -4,13 +4,14 @@ import itertools
 import pickle
 import tempfile
 from pathlib import Path
+from time import perf_counter
 
 import numpy as np
 
 from tests.benchmarks.processes import THREADS, call_in_process, print_table
 from tests.benchmarks.sides import Side, best_times, tuned_environment
 
-RATE = 1e-4
+RATE, LATER_LIMIT = 1e-4, 0.5
 HEADER = ("Ours, ms", "/ PyTorch", "Limit", "Peak MB", "/ PyTorch", "Limit", "Met")
 
 
@@ -41,6 +42,19 @@ def trainer_side(folder):
     yield
     trainer = Trainer(Path(folder, "step.onnx"), threads=THREADS)
     yield stepping(lambda batch: trainer.step(batch, RATE), folder)
+
+
+def print_later_steps(folder):
+    """The best time of a step of `fit` in its second and third epochs."""
+    import onnx_autodiff as ad
+
+    batches, ends = pickle.loads(Path(folder, "batches.pickle").read_bytes()), []
+    data = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+    options = {"epochs": 3, "batch_size": len(batches[0]["target"]), "threads": THREADS}
+    ad.fit(
+        Path(folder, "step.onnx"), data, progress=lambda at: ends.extend([perf_counter()] * at.is_complete), **options
+    )
+    print(min(np.diff(ends)) / len(batches))
 
 
 def pytorch_side(name, folder):
@@ -89,14 +103,19 @@ def compare(name):
         ]  # Adapters start at random.
         for side in sides:
             side.close()
+        later = float(call_in_process(print_later_steps, folder)) if "wrt" in job.options else None
     assert job.precision or np.allclose(losses[0], losses[1:], 2e-3, 0), f"the losses of {name} differ: {losses}"
     ratios = time / min(times), peak / min(peaks)
     is_met = all(limit is None or ratio <= limit for ratio, limit in zip(ratios, job.limits))
     cells = [(f"{ratio:.2f}", f"{limit or ''}") for ratio, limit in zip(ratios, job.limits)]
-    return job.title, f"{time * 1e3:,.1f}", *cells[0], f"{peak:,.0f}", *cells[1], "yes" if is_met else "NO"
+    yield job.title, f"{time * 1e3:,.1f}", *cells[0], f"{peak:,.0f}", *cells[1], "yes" if is_met else "NO"
+    if later:
+        ratio = later / min(times)
+        figures = f"{later * 1e3:,.1f}", f"{ratio:.2f}", f"{LATER_LIMIT}", "", "", ""
+        yield "The same in `fit`, after the first epoch", *figures, "yes" if ratio <= LATER_LIMIT else "NO"
 
 
 def main(*names):
     from tests.benchmarks.job_models import JOBS
 
-    print_table(("AdamW step", *HEADER), [compare(name) for name in names or JOBS])
+    print_table(("AdamW step", *HEADER), [row for name in names or JOBS for row in compare(name)])

@@ -13,6 +13,7 @@ pytest.importorskip("transformers")
 
 from tests.comparisons.architectures import ARCHITECTURES  # noqa: E402
 
+torch.backends.opt_einsum.enabled = False  # JAX installs it, and it would fix the sizes in an export.
 EXPORTERS = {"torchscript": 20, "dynamo": 23}  # With the opset for each.
 
 

@@ -1,5 +1,7 @@
 """`explain` beside Captum, on a pretrained ResNet and on the DistilBERT that was tuned on SST-2."""
 
+import copy
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -27,6 +29,7 @@ class Logits(torch.nn.Module):
 
 def exported(network, processor, inputs, axes, folder):
     names = {"input_names": list(inputs), "output_names": ["logits"], "dynamic_axes": dict.fromkeys(inputs, axes)}
+    names["do_constant_folding"] = False  # Folding the batch norms would round the weights.
     torch.onnx.export(Logits(network).eval(), (*inputs.values(),), folder / "model.onnx", dynamo=False, **names)
     for part in (network.config, processor):
         part.save_pretrained(folder)
@@ -61,16 +64,24 @@ def assert_within_sampling_error(ours, theirs, runs, deviations):
     samples = np.stack([theirs().detach().numpy().reshape(ours.shape) for _ in range(runs)])
     deviation = np.sqrt(samples.var(0, ddof=1).sum() * (1 + 1 / runs))
     assert np.linalg.norm(ours - samples.mean(0)) < deviations * deviation
-    assert 0.7 < np.linalg.norm(ours) / np.linalg.norm(samples[0]) < 1.4
+    norms = list(map(np.linalg.norm, samples))
+    assert 0.7 * min(norms) < np.linalg.norm(ours) < 1.4 * max(norms)
 
 
-@pytest.mark.parametrize("method", ["gradient", "gradcam", "integrated-gradients"])
+def test_the_gradient_of_an_image(resnet):
+    """In float32, rounding puts some Relus on either side of their kinks, which moves it by up to a percent."""
+    folder, network, (pixels,) = resnet
+    exact, pixels = copy.deepcopy(network).double(), pixels.double()
+    got = run(ad.explain(folder / "model.onnx", method="gradient", dtype="float64"), pixel_values=pixels.numpy())
+    wanted = captum.Saliency(exact).attribute(pixels, target=int(exact(pixels).argmax()), abs=False)
+    assert distance(got["pixel_values_attribution"], wanted) < 1e-9
+
+
+@pytest.mark.parametrize("method", ["gradcam", "integrated-gradients"])
 def test_an_image(resnet, method):
     folder, network, (pixels,) = resnet
     target, options = int(network(pixels).argmax()), {}
-    if method == "gradient":
-        wanted = captum.Saliency(network).attribute(pixels, target=target, abs=False)
-    elif method == "gradcam":
+    if method == "gradcam":
         layer = network.network.resnet.encoder.stages[-1]
         small = captum.LayerGradCam(network, layer).attribute(pixels, target, relu_attributions=True)
         wanted = captum.LayerAttribution.interpolate(small, pixels.shape[2:], "bilinear")

@@ -28,6 +28,7 @@ DECODERS = {
     for family, settings in decoders.FAMILIES.items()
     if family not in ("lfm2_moe", "gpt_oss")
 }
+DECODERS["gemma3_text"]["tie_word_embeddings"] = False  # Its export stores the table twice, as two weights.
 _STARTING = {"vocab_size": 160, "d_model": 32, "decoder_start_token_id": 2}
 _BART = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in (("layers", 2), ("ffn_dim", 64))}
 PAIRS = {

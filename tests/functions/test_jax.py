@@ -5,7 +5,7 @@ import pytest
 
 import onnx_autodiff as ad
 from tests.functions.models import DROPPING, TWO_RESULTS
-from tests.support.models import EXAMPLES, input_names, random, run
+from tests.support.models import EXAMPLES, input_names, output_names, random, run
 
 pytestmark = pytest.mark.external
 jax = pytest.importorskip("jax")
@@ -45,7 +45,8 @@ def test_control_flow_under_jit(name):
     apply, params = function(source)
     shapes = ([size if isinstance(size, int) else 3 for size in x.shape] for x in ad.load(source).graph.inputs)
     feeds = {name: random(*shape) for name, shape in zip(input_names(source), shapes)}
-    got, wanted = jax.jit(jax.grad(lambda p: apply(p, **feeds).sum()))(params), run(ad.grad(source, loss="sum"), feeds)
+    got = jax.jit(jax.grad(lambda p: sum(y.sum() for y in jax.tree.leaves(apply(p, **feeds)))))(params)
+    wanted = run(ad.grad(source, loss=[f"{name}=sum" for name in output_names(source)]), feeds)
     for name, gradient in got.items():
         np.testing.assert_allclose(gradient, wanted[f"{name}_grad"], rtol=1e-4, atol=1e-5)
 

@@ -64,9 +64,7 @@ def test_only_what_is_asked_for_is_computed():
 def test_gradcheck(name):
     net = Module(EXAMPLES / f"{name}.onnx").double()
     declared = ad.load(EXAMPLES / f"{name}.onnx").graph.inputs
-    shapes = [
-        [size if isinstance(size, int) else 2 + 2 * bool(axis) for axis, size in enumerate(x.shape)] for x in declared
-    ]
+    shapes = [[size if isinstance(size, int) else 2 + 2 * (size != "batch") for size in x.shape] for x in declared]
     inputs = [torch.tensor(random(*shape, dtype=float), requires_grad=True) for shape in shapes]
     names, weights = zip(*net.named_parameters())
 

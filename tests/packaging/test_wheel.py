@@ -28,7 +28,8 @@ def test_the_wheel_holds_every_module_and_nothing_else(wheel):
     modules = {
         f"{home}/{file.relative_to(ROOT / folder).as_posix()}"
         for folder, home in HOMES.items()
-        for file in (ROOT / folder).rglob("*.py")
+        for file in (ROOT / folder).rglob("*")
+        if file.suffix in (".py", ".c")
     }
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == {

@@ -149,16 +149,10 @@ def test_an_option_reaches_the_provider(step):
         ad.Trainer(step, provider=webgpu(), provider_option={"preferredLayout": "sideways"})
 
 
-@external
-def test_graph_capture_is_refused_wherever_it_has_an_effect(step):
-    """onnxruntime 1.24 captures nothing for a plugin."""
-    try:
-        trainers = ad.Trainer(step), ad.Trainer(step, provider=webgpu(), provider_option={"enableGraphCapture": 1})
-    except ad.UsageError as error:
-        assert "captures the graph" in str(error)
-    else:
-        expected, found = ([trainer.step(batch, 0.1) for batch in BATCHES] for trainer in trainers)
-        assert found == pytest.approx(expected, rel=1e-4)
+@pytest.mark.parametrize("option", ["enableGraphCapture", "enable_cuda_graph"])
+def test_graph_capture_is_refused(step, option):
+    with pytest.raises(ad.UsageError, match="captures the graph"):
+        ad.Trainer(step, provider=WEBGPU, provider_option={option: 1})
 
 
 @external

@@ -120,6 +120,7 @@ def test_the_default_target_avoids_the_known_faults(provider, fault, request):
 @pytest.mark.parametrize("provider", ["wasm", "webgpu"])
 @pytest.mark.parametrize("method", ["gradient", "gradcam", "integrated-gradients", "smoothgrad", "gradient-shap"])
 def test_an_explanation_runs_in_the_browser(method, provider, jsep):
-    steps = {} if method.startswith("grad") and "shap" not in method else {"steps": 4}
-    explainer, feeds = ad.explain(EXAMPLES / "cnn.onnx", method=method, **steps), {"image": random(2, 3, 16, 16)}
+    options = {} if method in ("gradient", "gradcam") else {"steps": 4}
+    options |= {"target": "webgpu"} if provider == "webgpu" else {}
+    explainer, feeds = ad.explain(EXAMPLES / "cnn.onnx", method=method, **options), {"image": random(2, 3, 16, 16)}
     assert_close(jsep(explainer, feeds, executionProviders=[provider])[0], run(explainer, feeds))

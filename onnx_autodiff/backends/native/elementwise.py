@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -17,42 +18,51 @@ from onnx_autodiff.shapes.facts import Kind, Shape, facts_of
 _TYPES = {dtype: TYPES[dtype] for dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.BOOL)}
 _FUNCTIONS = ("Exp", "Sigmoid", "Tanh", "Erf")  # In elementwise.c
 _COPIES = VIEWS | {"Expand"}
+_MOST_NODES = 64
+
+
+Readers = Mapping[ir.Value, Sequence[ir.Node]]
 
 
 def fused(graph: ir.Graph, varying: Container[ir.Value]) -> Iterator[Kernel]:
-    """A node joins the group of its first reader. Only values that are `varying` count, since the rest are folded."""
-    readers: dict[ir.Value, list[ir.Node]] = {}
+    """Only values that are `varying` count, since the rest are folded."""
+    readers = defaultdict(list)
     for node in graph:
         for value in reads(node):
-            readers.setdefault(value, []).append(node)
-    order = {node: index for index, node in enumerate(graph)}
-    last: dict[ir.Node, ir.Node] = {}  # Of each node's group
-    groups: dict[ir.Node, list[ir.Node]] = {}
-
-    def kernel(nodes: Sequence[ir.Node]) -> Kernel:
-        made = [node.outputs[0] for node in nodes]
-        inputs = [x for x in dict.fromkeys(x for node in nodes for x in _operands(node)) if x not in made]
-        outputs = [y for y in made if y.is_graph_output() or any(node not in nodes for node in readers.get(y, ()))]
-        return Kernel("elementwise", nodes, inputs, outputs, "")
-
-    for node in reversed(graph):
-        if not (_is_fusible(node) and (y := node.outputs[0]) in varying):
-            continue
-        homes = {last.get(reader, reader) for reader in readers.get(y, ())}
-        home = min(homes, key=order.__getitem__, default=None)
-        joins = home in groups and _extent(home.outputs[0]) == _extent(y)
-        if node.op_type in _COPIES and not (joins and len(homes) == 1 and _is_free(node, readers[y])):
-            continue
-        if joins and home and len((whole := kernel([node, *groups[home]])).inputs) + len(whole.outputs) <= MOST_TENSORS:
-            groups[home].insert(0, node)
-            last[node] = home
-        elif node.op_type not in _COPIES:
-            groups[node] = [node]
-    for nodes in groups.values():
-        # onnxruntime's Where branches on each element.
+            readers[value].append(node)
+    for nodes in _groups(graph, varying, readers):
+        # A Where is worth it even alone, since onnxruntime's branches on each element.
         if sum(1 + (node.op_type == "Where") for node in nodes if node.op_type not in VIEWS) > 1:
-            ports = kernel(nodes)
-            yield Kernel(ports.kind, nodes, ports.inputs, ports.outputs, _source(nodes, ports.inputs, ports.outputs))
+            ports = _ports(nodes, readers)
+            yield Kernel("elementwise", nodes, *ports, _source(nodes, *ports))
+
+
+def _groups(graph: ir.Graph, varying: Container[ir.Value], readers: Readers) -> Iterable[list[ir.Node]]:
+    """A node joins the group of its first reader, so nothing needs it before that group's last node runs."""
+    order = {node: index for index, node in enumerate(graph)}
+    groups: dict[ir.Node, list[ir.Node]] = {}  # By their last nodes
+    last: dict[ir.Node, ir.Node] = {}
+    for node in (node for node in reversed(graph) if _is_fusible(node) and node.outputs[0] in varying):
+        (y,), is_copy = node.outputs, node.op_type in _COPIES
+        homes = {last.get(reader, reader) for reader in readers[y]}
+        group = groups.get(min(homes, key=order.__getitem__, default=node), [])
+        if (
+            0 < len(group) < _MOST_NODES
+            and _extent(group[0].outputs[0]) == _extent(y)
+            and (not is_copy or (len(homes) == 1 and _is_free(node, readers[y])))
+            and sum(map(len, _ports([node, *group], readers))) <= MOST_TENSORS
+        ):
+            last[node] = group[-1]
+            group.insert(0, node)
+        elif not is_copy:
+            groups[node] = [node]
+    return groups.values()
+
+
+def _ports(nodes: Sequence[ir.Node], readers: Readers) -> tuple[list[ir.Value], list[ir.Value]]:
+    made = [node.outputs[0] for node in nodes]
+    inputs = [x for x in dict.fromkeys(x for node in nodes for x in _operands(node)) if x not in made]
+    return inputs, [y for y in made if y.is_graph_output() or any(node not in nodes for node in readers[y])]
 
 
 def _operands(node: ir.Node) -> list[ir.Value]:

@@ -11,7 +11,7 @@ from onnx_autodiff.emit.rewrite import rewrite
 from onnx_autodiff.emit.tensor import END, Operator, Tensor, op
 from onnx_autodiff.graph.marks import is_ours
 from onnx_autodiff.graph.schemas import written_opset
-from onnx_autodiff.graph.scopes import all_nodes, standard, subgraphs
+from onnx_autodiff.graph.scopes import all_nodes, input_of, standard, subgraphs
 from onnx_autodiff.graph.traits import COPYING, PICKING, VIEWS
 from onnx_autodiff.shapes.facts import Kind, facts_of
 from onnx_autodiff.shapes.infer import Site
@@ -33,6 +33,8 @@ def make_portable(model: ir.Model) -> None:
     def added(nodes: list[ir.Node]) -> list[ir.Node]:
         return [node for node in nodes if is_ours(node) and not node.domain]
 
+    for conv in standard(nodes, "Conv"):
+        _state_kernel_shape(conv)
     pools = standard(nodes, "MaxPool", "AveragePool", "LpPool")
     resizes, pads = standard(nodes, "Resize"), added(standard(nodes, "Pad"))
     rewrite(model, [node for node in pools if _is_overestimated(node, model)], "grad", _with_true_sizes)
@@ -40,6 +42,12 @@ def make_portable(model: ir.Model) -> None:
     rewrite(model, resizes, "grad", _with_hidden_scales)
     nodes = all_nodes(model) if pools or pads or resizes else nodes
     rewrite(model, [node for node in added(nodes) if _computes_in_bfloat16(node)], "grad", _in_single_precision)
+
+
+def _state_kernel_shape(conv: ir.Node) -> None:
+    """Without it, onnxruntime-web fails on WebGPU once it has fused the node with an activation."""
+    if "kernel_shape" not in conv.attributes and (shape := facts_of(input_of(conv, 1)).static_shape):
+        conv.attributes.add(ir.AttrInt64s("kernel_shape", shape[2:]))
 
 
 def _is_overestimated(pool: ir.Node, model: ir.Model) -> bool:

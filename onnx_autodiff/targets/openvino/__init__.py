@@ -17,6 +17,7 @@ from onnx_autodiff.targets.onnxruntime.square_weights import separate_square_wei
 from onnx_autodiff.targets.openvino.captures import copy_captured_outputs
 from onnx_autodiff.targets.openvino.carries import refuse_taped_tangents
 from onnx_autodiff.targets.openvino.levels import dequantize_before_products
+from onnx_autodiff.targets.openvino.transposes import copy_before_transposing
 from onnx_autodiff.targets.opsets import lower_opset, lower_with_opset_forms
 from onnx_autodiff.targets.target import Only, Target
 from onnx_autodiff.targets.webgpu.control import select_updates
@@ -38,6 +39,7 @@ TARGET = Target(
         avoid_pitfalls,
         dequantize_before_products,
         separate_square_weights,
+        Only(copy_before_transposing, ["If", "Loop"]),
         erase_dead_code,
         lower_opset,
         shield_outputs,
