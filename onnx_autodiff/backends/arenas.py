@@ -9,6 +9,8 @@ from collections.abc import Iterator
 import onnxruntime as ort
 
 _MAIN_MEMORY = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+# Its regions never merge, so small first ones would be of little use later. Pages count only once they are touched.
+_SETTINGS = {"max_dead_bytes_per_chunk": 4096, "initial_chunk_size_bytes": 64 << 20}
 _LOADING = threading.Lock()
 
 
@@ -20,7 +22,7 @@ def tight_arena(options: ort.SessionOptions) -> Iterator[None]:
     """
 
     def renew() -> None:
-        ort.create_and_register_allocator(_MAIN_MEMORY, ort.OrtArenaCfg({"max_dead_bytes_per_chunk": 4096}))
+        ort.create_and_register_allocator(_MAIN_MEMORY, ort.OrtArenaCfg(_SETTINGS))
 
     options.add_session_config_entry("session.use_env_allocators", "1")
     with _LOADING:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import math
+import os
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import onnx_ir as ir
 
@@ -19,6 +21,8 @@ from onnx_autodiff.graph.marks import PRODUCT
 from onnx_autodiff.graph.scopes import is_used, made_by, name_of, sources_of
 from onnx_autodiff.graph.walks import closure
 from onnx_autodiff.passes.dce import erase_dead_code
+
+_ELEMENTS_FOR_A_THREAD, _MOST_THREADS = 1 << 20, 8  # More would only wait for memory.
 
 
 class Update:
@@ -65,10 +69,24 @@ class Update:
             name: Operand(ir.DataType(buffers[name].element_type()), math.prod(buffers[name].shape()))
             for name in self.operands
         }
-        with compiled(kernel_source(self._model.graph, operands, self._following)) as library:
+        source, is_divisible = kernel_source(self._model.graph, operands, self._following)
+        with compiled(source) as library:
             kernel = library.functions[ENTRY]
-        addresses = ctypes.c_void_p * len(operands)
-        return lambda buffers: kernel(addresses(*[buffers[name].data_ptr() for name in self.operands]))
+        most = sum(operands[name].size for name in self._following) // _ELEMENTS_FOR_A_THREAD if is_divisible else 1
+        parts = max(min(most, self._runtime.threads or os.cpu_count() or 1, _MOST_THREADS), 1)
+        helpers = ThreadPoolExecutor(parts)
+
+        def run(buffers: Buffers) -> None:
+            addresses = (ctypes.c_void_p * len(operands))(*[buffers[name].data_ptr() for name in operands])
+            others = [helpers.submit(kernel, addresses, part, parts) for part in range(1, parts)]
+            try:
+                kernel(addresses, 0, parts)
+            finally:  # Even after Ctrl-C, the operands must outlive the threads, and the state must be whole.
+                if others:
+                    wait(others)
+                    kernel(addresses, parts, parts)
+
+        return run
 
     def _loaded(self, buffers: Buffers) -> Callable[[Buffers], None]:
         for value in self._model.graph.inputs:

@@ -5,6 +5,7 @@ import pytest
 
 import onnx_autodiff as ad
 from onnx_autodiff.backends import state as states
+from onnx_autodiff.backends import update
 from onnx_autodiff.backends.native import compiler
 from tests.support.models import parse, random, session
 
@@ -39,22 +40,23 @@ def assert_follows_the_graph(source, settings, kind, dtype=np.float32):
     whole = ad.grad(source, loss="y=mse", **settings | {"split": False})
     state, plain = ad.initial_state(whole, source=source), session(whole)
     given = {name: array.copy() for name, array in state.items()}
-    trainer, wanted = ad.Trainer(step, given), state
+    trainer, wanted = ad.Trainer(step, given, threads=3), state
     for batch in batches(dtype):
         feeds = {**wanted, **batch, "learning_rate": np.array(0.01, np.float32)}
         loss, *following = plain.run(["loss", *(f"{name}_next" for name in state)], feeds)
         np.testing.assert_allclose(trainer.step(batch, 0.01), loss, rtol=1e-5)
         wanted = dict(zip(state, following))
-    assert ("update" in trainer._stepper.state.compiled) == (kind == "compiled")
+    assert ("update" in trainer._stepper.state.compiled) == (kind != "graph")
     assert not np.array_equal(wanted["w"], state["w"])
     for name, array in trainer.state.items():
         assert np.linalg.norm(array - wanted[name]) <= 1e-4 * np.linalg.norm(wanted[name] - state[name]), name
         np.testing.assert_array_equal(given[name], state[name])
 
 
-@pytest.fixture(params=["compiled", "graph"])
+@pytest.fixture(params=["compiled", "compiled in parts", "graph"])
 def kind(request, monkeypatch):
-    monkeypatch.setattr(states, "_FEWEST_COMPILED", 0 if request.param == "compiled" else np.inf)
+    monkeypatch.setattr(states, "_FEWEST_COMPILED", np.inf if request.param == "graph" else 0)
+    monkeypatch.setattr(update, "_ELEMENTS_FOR_A_THREAD", 1 if "parts" in request.param else 10**6)
     return request.param
 
 

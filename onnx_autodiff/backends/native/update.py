@@ -14,7 +14,9 @@ from onnx_autodiff.errors import Unsupported
 from onnx_autodiff.graph.scopes import input_of, name_of, operator_name, producer_of
 from onnx_autodiff.graph.tensors import read, stored_tensor
 
-ENTRY = "update"  # It takes the addresses of the operands, in their order.
+# It takes the addresses of the operands, in their order, then `part` and `parts`. Several parts may run at once.
+# Each replaces its share of every tensor, and a last call whose `part` is `parts` then replaces the scalars.
+ENTRY = "update"
 
 _OPERAND = re.compile(r"\b[st]\d+\b")  # A scalar, or a tensor
 
@@ -32,15 +34,15 @@ class _Term(NamedTuple):
     size: int
 
 
-def kernel_source(graph: ir.Graph, operands: Mapping[str, Operand], following: Mapping[str, str]) -> str:
-    """`following` has the output that replaces each operand of the state.
+def kernel_source(graph: ir.Graph, operands: Mapping[str, Operand], following: Mapping[str, str]) -> tuple[str, bool]:
+    """`following` has the output that replaces each operand of the state. Also returns whether it can run in parts.
 
     Raises:
         Unsupported: An operator or a type has no form here.
     """
     writer, outputs = _Writer(operands), {value.name: value for value in graph.outputs}
     writer.store({name: writer.term(outputs[output]) for name, output in following.items()})
-    return writer.source()
+    return writer.source(), not writer.sums_a_tensor
 
 
 class _Writer:
@@ -50,11 +52,12 @@ class _Writer:
         self._lines = [f"{self._declared[name]} {name} = operands[{name[1:]}];" for name in self._declared]
         self._scalars: dict[tuple[str, str], str] = {}
         self._loops: dict[str, str] = {}  # Weights that are updated alike share one.
+        self.sums_a_tensor = False
         self.term = functools.cache(self._term)
 
     def source(self) -> str:
         loops = (text.replace("LOOP", name) for text, name in self._loops.items())
-        return "\n".join([*loops, f"void {ENTRY}(void **operands) {{", *self._lines, "}"])
+        return "\n".join([*loops, f"void {ENTRY}(void **operands, int part, int parts) {{", *self._lines, "}"])
 
     def store(self, results: Mapping[str, _Term]) -> None:
         """Results that read a common tensor share a loop, so that none meets an element that another has replaced."""
@@ -63,7 +66,7 @@ class _Writer:
             if term.size != self._operands[name].size:
                 raise Unsupported(f"'{name}' changes its size")
             if term.size == 1:
-                self._lines.append(f"*{self._pointers[name]} = {term.text};")
+                self._lines.append(f"if (parts == 1 || part == parts) *{self._pointers[name]} = {term.text};")
                 continue
             tensors = {self._pointers[name], *(x for x in _OPERAND.findall(term.text) if x[0] == "t")}
             members = {self._pointers[name]: term}
@@ -91,7 +94,7 @@ class _Writer:
             branches = (node.attributes[f"{side}_branch"].as_graph() for side in ("then", "else"))
             operator, terms = "Where", [*terms, *(self.term(graph.outputs[value.index() or 0]) for graph in branches)]
         if operator == "ReduceSumSquare" and len(terms) == 1 and "axes" not in node.attributes:
-            (x,) = terms
+            (x,), self.sums_a_tensor = terms, True
             return self._made(self._loop(f"double x = {x.text}; total += x * x;", x.size), x.dtype, 1)
         sizes = {term.size for term in terms} - {1}
         if len(sizes) > 1 or not terms:
@@ -112,11 +115,16 @@ class _Writer:
     def _loop(self, body: str, size: int) -> str:
         """A call that runs `body` for each `i`, and gives what that added to `total`."""
         parameters = {name: f"x{index}" for index, name in enumerate(dict.fromkeys(_OPERAND.findall(body)))}
-        declared = ", ".join(["long long n", *(f"{self._declared[name]} {own}" for name, own in parameters.items())])
+        declared = ", ".join(
+            ["long long n, int part, int parts", *(f"{self._declared[name]} {own}" for name, own in parameters.items())]
+        )
         text = f"""static __attribute__((noinline)) double LOOP({declared}) {{
             double total = 0;
             #pragma clang loop vectorize(enable)
-            for (long long i = 0; i < n; i++) {{ {_OPERAND.sub(lambda found: parameters[found[0]], body)} }}
+            for (long long i = n * part / parts, end = part < parts ? n * (part + 1) / parts : 0; i < end; i++) {{
+                {_OPERAND.sub(lambda found: parameters[found[0]], body)}
+            }}
             return total;
         }}"""
-        return f"{self._loops.setdefault(text, f'loop{len(self._loops)}')}({', '.join([str(size), *parameters])})"
+        name = self._loops.setdefault(text, f"loop{len(self._loops)}")
+        return f"{name}({', '.join([f'{size}, part, parts', *parameters])})"
