@@ -172,6 +172,11 @@ def swap_last_axes(x: Tensor) -> Tensor:
     return move_axis(x, -1, -2)
 
 
+def times_transposed(x: Tensor, matrix: Tensor) -> Tensor:
+    """`x @ matrix.T`, with no transposed copy."""
+    return reshape(op.Gemm(as_matrix(x), matrix, transB=1), shape_of(x, 0, -1), dim(matrix, 0))
+
+
 def expand(x: Tensor, like: Tensor) -> Tensor:
     """Broadcast `x` to the shape of `like`."""
     return x if same_shape(x, like) else op.Expand.outputs([x.facts.shaped(like.shape)], x, shape_of(like))[0]

@@ -32,6 +32,8 @@ SHAPE_READERS = frozenset(["Shape", "Size", "SequenceLength", "OptionalHasElemen
 # They make a tensor of their input's shape, and read none of its numbers.
 SHAPED_ALIKE = frozenset(["EyeLike", "RandomNormalLike", "RandomUniformLike"])
 
+COSTLY_WORDS = ("Conv", "MatMul", "Gemm", "Attention")  # In the names of the operators that take the time
+
 DEQUANTIZERS = frozenset(["DequantizeLinear", "com.microsoft.DequantizeLinear"])
 
 EVERY = range(2**31)  # In a table of inputs by operator: all of them

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_autodiff.emit.arrays import as_matrix, dim, full, reshape, scalar, shape_of, vector, widened
+from onnx_autodiff.emit.arrays import dim, full, reshape, scalar, shape_of, times_transposed, vector, widened
 from onnx_autodiff.emit.builder import current_builder
 from onnx_autodiff.emit.control import if_else, loop
 from onnx_autodiff.emit.rewrite import rewrite
@@ -102,9 +102,7 @@ def sum_in_chunks(layer: OutputLayer, masks: Masks, active: Container[ir.Value],
         values = {x: op.Identity(choice.taken(x, grid, part)) for x, grid in layer.inputs.items()}
         for node, grid in layer.nodes.items():
             if node in tied:
-                x, weight = values[input_of(node)], Tensor(tied[node])
-                scores = op.Gemm(as_matrix(x), weight, transB=1)
-                values[node.outputs[0]] = reshape(scores, shape_of(x, 0, -1), dim(weight, 0))
+                values[node.outputs[0]] = times_transposed(values[input_of(node)], Tensor(tied[node]))
             else:
                 values |= zip(node.outputs, on_fewer_rows(node, grid, values, part))
         total = op.ReduceSum(values[node.outputs[0]], keepdims=0)

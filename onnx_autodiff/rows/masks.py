@@ -10,13 +10,12 @@ import onnx_ir as ir
 from onnx_autodiff.emit.arrays import arange, dim, full, reshape, shape_of, vector
 from onnx_autodiff.emit.tensor import Tensor, constant, op
 from onnx_autodiff.graph.scopes import behind, input_of, made_by, operator_name, reads, required_inputs, run_by
-from onnx_autodiff.graph.traits import SHAPE_READERS
+from onnx_autodiff.graph.traits import COSTLY_WORDS, SHAPE_READERS
 from onnx_autodiff.rows.grids import Grid
 from onnx_autodiff.rules.registry import has_own_rule
 from onnx_autodiff.shapes.dims import Dim
 from onnx_autodiff.shapes.facts import Kind, facts_of
 
-_LAYERS = ("Conv", "MatMul", "Gemm", "Attention")  # In the names of the operators that take the time
 _SILENCING = (
     5000  # This far below its row's best, a score has a weight of exactly 0. The mildest mask in use is -10000.
 )
@@ -44,7 +43,7 @@ class Masks:
         self.late, self._fed = set(trained), set(data)
         for node in model.graph:
             if not self.reads_input_sizes(node):
-                is_layer = any(word in inner.op_type for inner in run_by(node, model) for word in _LAYERS)
+                is_layer = any(word in inner.op_type for inner in run_by(node, model) for word in COSTLY_WORDS)
                 self.late.update(node.outputs if is_layer or not self.late.isdisjoint(reads(node)) else ())
             if node.op_type not in SHAPE_READERS and not self._fed.isdisjoint(reads(node)):
                 self._fed.update(node.outputs)

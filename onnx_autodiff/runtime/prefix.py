@@ -25,7 +25,7 @@ from onnx_autodiff.graph.scopes import (
     values_by_name,
 )
 from onnx_autodiff.graph.tensors import Array
-from onnx_autodiff.graph.traits import SHAPE_READERS
+from onnx_autodiff.graph.traits import COSTLY_WORDS, SHAPE_READERS
 from onnx_autodiff.graph.walks import closure
 from onnx_autodiff.independence.analysis import layouts_in
 from onnx_autodiff.independence.layout import Along
@@ -36,7 +36,6 @@ from onnx_autodiff.runtime.step_model import Signature
 from onnx_autodiff.shapes.facts import facts_of
 
 MOST_BYTES_KEPT = 4 << 30
-_PRODUCTS = ("Conv", "MatMul", "Gemm", "Attention")  # In the names of the operators that take the time
 _SHARE_WORTH_KEEPING = 0.25
 
 
@@ -64,7 +63,7 @@ class Prefix:
         random = [value for node in graph if any(map(draws, run_by(node, step))) for value in node.outputs]
         steady = downstream(data, graph) - downstream([*(x for x in inputs if x not in data), *random], graph)
         needed = closure([values_by_name(graph)[signature.loss]], sources_of)
-        products = [node.outputs[0] for node in graph if any(word in node.op_type for word in _PRODUCTS)]
+        products = [node.outputs[0] for node in graph if any(word in node.op_type for word in COSTLY_WORDS)]
         products = [value for value in products if value in needed]
 
         def is_worthwhile(saved: Container[ir.Value]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from onnx_autodiff.backends.native.kernel import Kernel
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.errors import Unsupported
 from onnx_autodiff.graph.edit import erase, graph_of, orphan
-from onnx_autodiff.graph.scopes import nested, reads, sources_of
+from onnx_autodiff.graph.scopes import downstream, nested, sources_of
 from onnx_autodiff.graph.walks import closure
 from onnx_autodiff.passes.dce import erase_dead_code
 from onnx_autodiff.passes.declare import declare
@@ -56,9 +57,7 @@ def _kernels(model: ir.Model) -> list[Kernel]:
         return taken.get(value) or sources_of(value)
 
     alive = closure([y for graph in graphs for y in graph.outputs], sources)
-    varying = {x for graph in graphs for x in graph.inputs}
-    for node in (node for graph in graphs for node in graph):
-        varying.update(() if varying.isdisjoint(reads(node)) else node.outputs)
+    varying = downstream((x for graph in graphs for x in graph.inputs), itertools.chain(*graphs))
     free = {value for value in alive if value in varying and value not in taken}
     return [*singles, *(kernel for graph in graphs for kernel in elementwise.fused(graph, free))]
 

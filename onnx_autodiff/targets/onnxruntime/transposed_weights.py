@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from onnx_autodiff.emit.arrays import as_matrix, dim, reshape, shape_of
+from onnx_autodiff.emit.arrays import times_transposed
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.rewrite import rewrite
 from onnx_autodiff.emit.tensor import Tensor, op
@@ -29,10 +29,7 @@ def _as_gemm(n: Call) -> Tensor | None:
         flips = {"transA": n.int("transA", 0) ^ bool(left), "transB": n.int("transB", 0) ^ bool(right)}
         factors = Tensor(left or a.value), Tensor(right or b.value)
         return op.Gemm(*factors, *n.inputs[2:], **{**n.node.attributes, **flips})
-    if right is None:
-        return None
-    weight = Tensor(right)
-    return reshape(op.Gemm(as_matrix(a), weight, transB=1), shape_of(a, 0, -1), dim(weight, 0))
+    return None if right is None else times_transposed(a, Tensor(right))
 
 
 def _untransposed(value: ir.Value | None) -> ir.Value | None:
