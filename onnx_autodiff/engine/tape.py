@@ -45,6 +45,9 @@ class LoopHost(Host):
     def is_stackable(self, facts: Facts) -> bool:
         return facts.kind is Kind.TENSOR and is_fixed(facts.shape, self.unknowns)
 
+    def is_stack(self, value: ir.Value) -> bool:
+        return value in self.node.outputs[self.carry_count :]
+
     def is_costly(self, value: ir.Value) -> bool:
         return value.graph is self.graph and value not in self.graph.outputs[1 + self.carry_count :]
 
