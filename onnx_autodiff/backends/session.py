@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -52,6 +53,10 @@ class Runtime:
     def __post_init__(self) -> None:
         self.options(PLAIN)
 
+    @property
+    def most_threads(self) -> int:
+        return self.threads or os.cpu_count() or 1
+
     def options(self, setting: Setting) -> ort.SessionOptions:
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL_ONLY
@@ -59,6 +64,7 @@ class Runtime:
         if setting.stays:
             options.add_session_config_entry("session.force_spinning_stop", "1")  # Another session may run next.
             options.enable_mem_pattern = False  # Its block would come on top of the arena that the first step grew.
+            options.enable_mem_reuse = False  # That holds a buffer until the next value of its size, however late.
         else:
             # Many such sessions are alive at once. An idle one must hold neither memory nor a core.
             options.enable_cpu_mem_arena = False

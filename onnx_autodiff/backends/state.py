@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from onnx_autodiff.backends.loading import load_consuming
 from onnx_autodiff.backends.session import Buffers, Runtime, Session, view
 from onnx_autodiff.backends.tailoring import load_tailored
-from onnx_autodiff.backends.update import Update
+from onnx_autodiff.backends.update import APPLIES, Update
 
 Arrays = Mapping[str, NDArray[Any]]
 Run = Callable[[Arrays], None]
@@ -52,39 +52,42 @@ class CpuState(State):
 
     def __init__(self, arrays: Arrays) -> None:
         self._arrays = {name: np.require(array, requirements=["C", "A", "W"]) for name, array in arrays.items()}
-        self.buffers = {name: view(array) for name, array in self._arrays.items()}
+        self.buffers = {name: view(array) for name, array in {**self._arrays, APPLIES: np.array(False)}.items()}
         self._may_compile = sum(array.size for array in arrays.values()) >= _FEWEST_COMPILED
-        self._update: Update | None = None
+        self._update: Update | None = None  # Unless it is a kernel of its step
         self._kinds: set[str] = set()
 
     @property
     def compiled(self) -> list[str]:
-        return sorted(self._kinds | ({"update"} if self._update and self._update.is_compiled else set()))
+        return sorted(self._kinds)
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         return dict(self._arrays)
 
     def load(self, model: ir.Model, following: Mapping[str, str], runtime: Runtime) -> Session:
-        if following:
-            self._update = Update(model, following, runtime, may_compile=self._may_compile)
-        if not self._may_compile:
-            return load_consuming(model, runtime)
-        session, kinds = load_tailored(model, runtime)
-        self._kinds |= kinds
+        update = Update(model, following, runtime) if following else None
+        if self._may_compile:
+            session, kinds = load_tailored(model, runtime, update)
+            self._kinds |= kinds
+        else:
+            session = load_consuming(model, runtime)
+        if following and "update" not in self._kinds:
+            self._update = update
         return session
 
     def runner(self, session: Session, reads: Buffers, writes: Buffers, following: Mapping[str, str]) -> Run:
         lasting, update = {**self.buffers, **reads, **writes}, self._update
+        inputs = {**self.buffers, **reads, APPLIES: view(np.array(True))}
         if not following or update is None:
-            return functools.partial(session.run_bound, session.bind({**self.buffers, **reads}, writes))
-        binding = session.bind({**self.buffers, **reads}, {})
+            return functools.partial(session.run_bound, session.bind(inputs, writes))
+        binding = session.bind(inputs, {})
         handed = dict.fromkeys(name for name in update.handed if name not in writes)
 
         def run(feeds: Arrays) -> None:
             try:
                 session.bind_outputs(binding, writes, handed)
                 session.run_bound(binding, feeds)
-                fed = {name: view(array) for name, array in feeds.items() if name in update.operands}
+                fed = {name: view(array) for name, array in feeds.items()}
                 update(lasting | fed | dict(zip(handed, binding.get_outputs())))
             finally:
                 binding.clear_binding_outputs()  # The next step's activations can use the gradients' memory.

@@ -10,12 +10,14 @@ from onnx_autodiff.backends.blocked import block_convolutions
 from onnx_autodiff.backends.loading import load_consuming
 from onnx_autodiff.backends.native.operators import with_kernels
 from onnx_autodiff.backends.session import Runtime, Session
+from onnx_autodiff.backends.update import Update
 from onnx_autodiff.prepare.pipeline import add_facts
 
 
-def load_tailored(model: ir.Model, runtime: Runtime) -> tuple[Session, set[str]]:
+def load_tailored(model: ir.Model, runtime: Runtime, update: Update | None = None) -> tuple[Session, set[str]]:
     """It consumes `model`. Also returns the kinds of work that were compiled."""
     add_facts(model)
-    block_convolutions(model)
-    with with_kernels(model) as (kinds, libraries):
+    given = [kernel] if update and (kernel := update.kernel()) else []
+    with with_kernels(model, given, runtime.most_threads) as (kinds, libraries):
+        block_convolutions(model)
         return load_consuming(model, replace(runtime, custom_ops=(*runtime.custom_ops, *libraries))), kinds

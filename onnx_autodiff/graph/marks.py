@@ -10,7 +10,7 @@ LANDMARK = "onnx_autodiff.landmark"  # On an Identity at which the written model
 STOPPED = "onnx_autodiff.stopped"  # On an Identity whose output is a constant to every later derivative
 SPARE_COPY = "onnx_autodiff.spare_copy"  # On a node that copies a weight, which onnxruntime can do without
 TRANSPOSED = "onnx_autodiff.transposed"  # On a node whose output is a value of the source with its axes permuted
-FACTOR = "onnx_autodiff.factor"  # On an Identity through which a depthwise convolution, or a gradient of one, reads
+FACTOR = "onnx_autodiff.factor"  # On an Identity through which a convolution, or a gradient of one, reads
 PRODUCT = "onnx_autodiff.product"  # On the Identity that gives its result: the geometry
 
 # In a node's meta

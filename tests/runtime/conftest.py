@@ -2,7 +2,10 @@ import runpy
 
 import pytest
 
+from onnx_autodiff.backends.native import compiler
+from onnx_autodiff.backends.native.kernel import IS_TUNED
 from tests.runtime.problems import labelled, with_modes, write_data, write_step
+from tests.runtime.tailored import VECTORS
 from tests.support.command import succeeds
 from tests.support.models import ROOT
 
@@ -34,3 +37,15 @@ def digits(example, tmp_path_factory):
     example["write"](folder)
     succeeds("grad", folder / "digits.onnx", "--loss=cross-entropy", "--optimizer=adamw", "-o", folder / "step.onnx")
     return folder
+
+
+@pytest.fixture(params=VECTORS)
+def vectors(request, monkeypatch):
+    """Kernels are compiled as for a processor with these."""
+    if request.param != "widest":
+        if not IS_TUNED:
+            pytest.skip("it is not an x86 processor")
+        level, lanes = {"without AVX-512": (3, 8), "without AVX": (2, 4)}[request.param]
+        monkeypatch.setattr(compiler, "_FLAGS", (*compiler._FLAGS, f"-march=x86_64_v{level}"))
+        with compiler.compiled(f'#include "operators.c"\n#include "vectors.c"\n_Static_assert(LANES == {lanes}, "");'):
+            pass

@@ -5,6 +5,7 @@ import re
 import subprocess
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 import scipy.special
 
@@ -12,32 +13,21 @@ import onnx_autodiff as ad
 from onnx_autodiff.backends import blocked
 from onnx_autodiff.backends.failures import RunError
 from onnx_autodiff.backends.native import kernel
+from onnx_autodiff.backends.native.operators import with_kernels
 from onnx_autodiff.backends.session import Runtime
 from onnx_autodiff.backends.tailoring import load_tailored
 from onnx_autodiff.graph.load import working_copy
 from onnx_autodiff.graph.marks import FACTOR, PRODUCT
+from onnx_autodiff.prepare.pipeline import add_facts
+from onnx_autodiff.shapes.facts import facts_of, set_facts
 from tests.engine.programs import COUNTS
 from tests.engine.test_fuzzer import IN_FLOAT32, MixedProgram, spelled
 from tests.runtime.needs import require
+from tests.runtime.tailored import VECTORS, assert_alike, on_x86, tailored
 from tests.support.models import ROOT, parse, random, run
 from tests.training.loop import Steps
 
 SPECIAL = np.float32([0, -0.0, 1, -1, 0.5, np.inf, -np.inf, np.nan, 1e-40, 3e38])
-
-
-def tailored(model, kind, threads=2):
-    session, kinds = load_tailored(working_copy(model), Runtime(threads=threads))
-    assert kind is None or kind in kinds
-    return session
-
-
-def assert_alike(model, kind, *all_feeds, tolerance=0):
-    session = tailored(model, kind)
-    for feeds in all_feeds:
-        got = session.run(feeds)
-        for name, wanted in run(model, feeds).items():
-            bound = tolerance and tolerance * max(1, np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
-            np.testing.assert_allclose(got[name], wanted, 0, bound, err_msg=name, strict=True)
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("float", np.float32), ("double", np.float64)])
@@ -94,7 +84,8 @@ def test_any_size_may_be_one_or_none():
         rng = np.random.default_rng(seed)
         a, b, c = rng.choice([0, 1, 2, 5, 37, 64], 3, p=[0.05, 0.15, 0.2, 0.2, 0.2, 0.2])
         shapes = {"x": (a, b, c), "column": (b, 1), "row": (c,), "other": (a, 1, c)}
-        return {name: random(*np.where(rng.random(len(own)) < 0.3, 1, own)) for name, own in shapes.items()}
+        arrays = {name: random(*np.where(rng.random(len(own)) < 0.3, 1, own)) for name, own in shapes.items()}
+        return arrays | {"x": np.round(arrays["x"] * 64)}  # Its sums are exact in any order.
 
     assert_alike(BROADCASTING, "elementwise", *map(feeds, range(200)))
     with pytest.raises(RunError, match="broadcast"):
@@ -160,7 +151,7 @@ def test_depthwise_convolutions_and_their_gradients(seed):
 
 
 @pytest.mark.parametrize(
-    ("key", "text"), [(PRODUCT, '[["); abort(", 1]]'), (PRODUCT, "[]"), (PRODUCT, "[[1e999]]"), (FACTOR, "input")]
+    ("key", "text"), [(PRODUCT, '[3, ["); abort(", 1]]'), (PRODUCT, "[]"), (PRODUCT, "[3, [1e999]]"), (FACTOR, "input")]
 )
 def test_damaged_marks_leave_the_nodes_as_they_are(key, text):
     model, feeds = depthwise(0)
@@ -168,6 +159,42 @@ def test_damaged_marks_leave_the_nodes_as_they_are(key, text):
         entry.value = text
     assert "windows" not in load_tailored(working_copy(model), Runtime())[1]
     assert_alike(model, None, feeds, tolerance=1e-5)
+
+
+def test_marked_nodes_of_another_type_stay_as_they_are():
+    model = working_copy(depthwise(0)[0])
+    add_facts(model)
+    for value in (value for node in model.graph if FACTOR in node.metadata_props for value in node.inputs):
+        set_facts(value, facts_of(value).shaped(facts_of(value).shape, ir.DataType.DOUBLE))
+    with with_kernels(model, [], 2) as (kinds, _):
+        assert kinds and "windows" not in kinds
+
+
+@on_x86
+@pytest.mark.parametrize(("seed", "vectors"), [*enumerate(VECTORS * 6)], indirect=["vectors"])
+def test_convolutions_and_their_gradients(seed, vectors):
+    (height, width), kernel, settings = windows(seed)
+    channels, filters = (3, 7, 70)[seed // 3 % 3], (2, 19)[seed // 9]
+    text = f"""g (float[n, {channels}, {height}, {width}] x) => (float[n, {filters}, ?, ?] y) {{
+        y = Conv<{settings}>(x, w{", b" * (seed % 2)}) }}"""
+    source = parse(text, w=random(filters, channels, *kernel), **{"b": random(filters)} if seed % 2 else {})
+    derived = ad.grad(source, wrt=["x", "@weights"], weights="inputs")
+    images = (random(count, channels, height, width) for count in (1, 5))
+    feeds = [
+        ad.initial_state(derived, source) | {"x": x, "y_grad": random(*run(source, x=x)["y"].shape)} for x in images
+    ]
+    assert_alike(derived, "convolutions", *feeds, tolerance=1e-5)
+
+
+@on_x86
+@pytest.mark.parametrize(("seed", "vectors"), [*enumerate(VECTORS * 2)], indirect=["vectors"])
+def test_frozen_convolutions(seed, vectors):
+    draw = np.random.default_rng(seed).integers
+    (height, width), (channels, filters), pads = draw(14, 40, 2), 16 * draw(4, 8, 2), draw(0, 3, 4).tolist()
+    text = f"""g (float[n, {channels}, {height}, {width}] x) => (y) {{
+        y = Conv<pads = {pads}>(x, w{", b" * (seed % 2)}) }}"""
+    model = parse(text, w=random(filters, channels, 3, 3), **{"b": random(filters)} if seed % 2 else {})
+    assert_alike(model, "winograd", *({"x": random(n, channels, height, width)} for n in (1, 5, 0)), tolerance=1e-5)
 
 
 @pytest.mark.parametrize("axis", [0, 1, -1])
@@ -189,6 +216,13 @@ def test_scatters(axis, start):
     for index in (4, -5):
         with pytest.raises(RunError, match="out of range"):
             tailored(model, "scatters").run(feeds | {"indices": np.full(sizes, index)})
+
+
+def test_a_scatter_into_a_large_table():
+    text = """g (float[a, b] x, int64[n, b] indices, float[n, b] updates) => (y) {
+        y = ScatterElements<reduction = "add">(x, indices, updates) }"""
+    indices = np.random.default_rng(0).integers(70_001, size=(9, 33))
+    assert_alike(parse(text), "scatters", {"x": random(70_001, 33), "indices": indices, "updates": random(9, 33)})
 
 
 @pytest.mark.parametrize(
@@ -247,7 +281,7 @@ def test_a_resumed_run_ends_with_the_same_bytes(tmp_path):
     for epochs in (1, 2):
         resumed = ad.fit(step, DATA, epochs=epochs, output=tmp_path / "out", resume=True, **options)
     unbroken = ad.fit(step, DATA, epochs=2, **options)
-    assert unbroken.compiled == ["elementwise", "scatters", "update", "windows"]
+    assert {"elementwise", "scatters", "sums", "transposes", "update", "windows"} <= set(unbroken.compiled)
     assert {name: x.tobytes() for name, x in resumed.state.items()} == {
         n: x.tobytes() for n, x in unbroken.state.items()
     }
@@ -260,5 +294,5 @@ def test_the_places_in_onnxruntimes_table_are_those_of_its_header(tmp_path):
     checks = [("OrtApi", *place) for place in places] + [("OrtCustomOp", "KernelComputeV2", 18)]
     lines = [f"static_assert(offsetof({kind}, {name}) == {place} * sizeof(void *));" for kind, name, place in checks]
     (tmp_path / "places.cc").write_text("\n".join([f'#include "{header}"', "#include <cstddef>", *lines]))
-    assert len(places) == 12
+    assert len(places) == 17
     subprocess.run(["c++", "-std=c++17", "-fsyntax-only", tmp_path / "places.cc"], check=True)

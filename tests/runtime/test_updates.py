@@ -5,7 +5,6 @@ import pytest
 
 import onnx_autodiff as ad
 from onnx_autodiff.backends import state as states
-from onnx_autodiff.backends import update
 from onnx_autodiff.backends.native import compiler
 from tests.support.models import parse, random, session
 
@@ -56,7 +55,8 @@ def assert_follows_the_graph(source, settings, kind, dtype=np.float32):
 @pytest.fixture(params=["compiled", "compiled in parts", "graph"])
 def kind(request, monkeypatch):
     monkeypatch.setattr(states, "_FEWEST_COMPILED", np.inf if request.param == "graph" else 0)
-    monkeypatch.setattr(update, "_ELEMENTS_FOR_A_THREAD", 1 if "parts" in request.param else 10**6)
+    if "parts" in request.param:
+        monkeypatch.setattr(compiler, "_FLAGS", (*compiler._FLAGS, "-DELEMENTS_FOR_A_THREAD=1"))
     return request.param
 
 

@@ -10,18 +10,12 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from onnx_autodiff.errors import Unsupported
 
 # Without contraction, each operation rounds as its own node would.
 _FLAGS = ("-O3", "-march=native", "-ffp-contract=off", "-fno-math-errno", "-shared", "-fPIC", "-nostdlib", "-s")
 _MOST_SECONDS = 60
-
-
-class Library(NamedTuple):
-    path: Path
-    functions: ctypes.CDLL
 
 
 def compiler() -> Path:
@@ -31,8 +25,8 @@ def compiler() -> Path:
 
 
 @contextlib.contextmanager
-def compiled(source: str) -> Iterator[Library]:
-    """The file lasts only inside, and the functions for good. `source` may include the C files beside this one.
+def compiled(source: str) -> Iterator[Path]:
+    """A library, whose file lasts only inside. `source` may include the C files beside this one.
 
     Raises:
         Unsupported: There is no compiler, or this system does not take its result.
@@ -49,7 +43,7 @@ def compiled(source: str) -> Iterator[Library]:
                 timeout=_MOST_SECONDS,
                 check=True,
             )
-            library = Library(path := Path(folder, "kernels.so"), ctypes.CDLL(str(path)))
+            ctypes.CDLL(str(library := Path(folder, "kernels.so")))  # A system may forbid running code from there.
         except (OSError, subprocess.SubprocessError) as error:
             raise Unsupported(f"compiling failed: {error}") from error
         yield library

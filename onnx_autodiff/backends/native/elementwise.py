@@ -9,11 +9,11 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 import onnx_ir as ir
 
 from onnx_autodiff.backends.native.formulas import TYPES, formula, literal
-from onnx_autodiff.backends.native.kernel import MOST_AXES, MOST_TENSORS, Kernel, is_small
+from onnx_autodiff.backends.native.kernel import MOST_TENSORS, Kernel, has_port, is_small
 from onnx_autodiff.errors import Unsupported
 from onnx_autodiff.graph.scopes import input_of, made_by, operator_name, reads
 from onnx_autodiff.graph.traits import VIEWS
-from onnx_autodiff.shapes.facts import Kind, Shape, facts_of
+from onnx_autodiff.shapes.facts import Shape, facts_of
 
 _TYPES = {dtype: TYPES[dtype] for dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.BOOL)}
 _FUNCTIONS = ("Exp", "Sigmoid", "Tanh", "Erf")  # In elementwise.c
@@ -102,8 +102,7 @@ def _is_fusible(node: ir.Node) -> bool:
 
 
 def _fits(value: ir.Value) -> bool:
-    facts = facts_of(value)
-    return facts.kind is Kind.TENSOR and facts.dtype in _TYPES and facts.rank is not None and facts.rank <= MOST_AXES
+    return has_port(value) and facts_of(value).dtype in _TYPES
 
 
 def _is_free(copy: ir.Node, readers: Sequence[ir.Node]) -> bool:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
+import platform
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnx_autodiff.shapes.facts import MAX_CONTENT, facts_of
+from onnx_autodiff.shapes.facts import MAX_CONTENT, Kind, facts_of
 
 MOST_AXES, MOST_TENSORS = 8, 24  # As in operators.c
+IS_TUNED = platform.machine().lower() in ("x86_64", "amd64")  # Elsewhere, onnxruntime's products may be the faster.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Kernel:
     """It takes the place of `nodes`, and stands where the last of them did.
 
@@ -28,8 +30,20 @@ class Kernel:
     outputs: Sequence[ir.Value]
     source: str
 
+    @classmethod
+    def calling(cls, kind: str, nodes: Sequence[ir.Node], inputs: Sequence[ir.Value], call: str) -> Kernel:
+        """One that only calls a function of its C file."""
+        return cls(kind, nodes, inputs, nodes[-1].outputs, f"static Status SELF(Call *call) {{ return {call}; }}")
+
 
 def is_small(value: ir.Value) -> bool:
     """Such a value may hold sizes or settings, which onnxruntime must be able to follow."""
     shape = facts_of(value).static_shape
     return shape is not None and math.prod(shape) <= MAX_CONTENT
+
+
+def has_port(value: ir.Value) -> bool:
+    """Whether a kernel can take or give it."""
+    facts = facts_of(value)
+    is_tensor = facts.kind is Kind.TENSOR and facts.dtype not in (ir.DataType.UNDEFINED, ir.DataType.STRING)
+    return is_tensor and facts.rank is not None and facts.rank <= MOST_AXES

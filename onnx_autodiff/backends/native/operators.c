@@ -6,6 +6,10 @@ typedef long long Size;
 typedef void *Status;  // Null for success
 
 #define INLINE static inline __attribute__((always_inline))
+#define EACH(i, count) for (__typeof__(+(count)) i = 0; i < (count); i++)
+#define STRIDE(i, count, step) for (Size i = 0; i < (count); i += (step))
+#define UNROLLED _Pragma("unroll")
+#define ROLLED _Pragma("clang loop unroll(disable) vectorize(disable)")
 #define TRY(call) do { Status status = (call); if (status) return status; } while (0)
 #define ORT(function, ...) ((Status (*)(PARAMETERS_##function))api[function])(__VA_ARGS__)
 
@@ -19,9 +23,14 @@ enum Function {
     GetDimensionsCount = 61,
     GetDimensions = 62,
     GetTensorTypeAndShape = 65,
+    AllocatorAlloc = 75,
+    AllocatorFree = 76,
     KernelContext_GetInput = 90,
     KernelContext_GetOutput = 91,
     ReleaseTensorTypeAndShapeInfo = 99,
+    ReleaseAllocator = 132,
+    GetTensorMemoryInfo = 194,
+    KernelContext_GetAllocator = 253,
     KernelContext_ParallelFor = 274,
 };
 #define PARAMETERS_CreateStatus int, const char *
@@ -32,12 +41,24 @@ enum Function {
 #define PARAMETERS_GetDimensionsCount void *, size_t *
 #define PARAMETERS_GetDimensions void *, Size *, size_t
 #define PARAMETERS_GetTensorTypeAndShape void *, void **
+#define PARAMETERS_AllocatorAlloc void *, size_t, void **
+#define PARAMETERS_AllocatorFree void *, void *
 #define PARAMETERS_KernelContext_GetInput void *, size_t, void **
 #define PARAMETERS_KernelContext_GetOutput void *, size_t, const Size *, size_t, void **
 #define PARAMETERS_ReleaseTensorTypeAndShapeInfo void *
+#define PARAMETERS_ReleaseAllocator void *
+#define PARAMETERS_GetTensorMemoryInfo void *, void **
+#define PARAMETERS_KernelContext_GetAllocator void *, void *, void **
 #define PARAMETERS_KernelContext_ParallelFor void *, void (*)(void *, size_t), size_t, size_t, void *
 
 static void *const *api;
+
+INLINE Size least(Size a, Size b) { return a < b ? a : b; }
+INLINE Size parts_of(Size total, Size part) { return (total + part - 1) / part; }
+INLINE Size rounded_up(Size n, Size unit) { return parts_of(n, unit) * unit; }
+
+// The size of equal parts of `total` that are at most about `most`
+INLINE Size even_share(Size total, Size most) { return total ? parts_of(total, parts_of(total, most)) : 1; }
 
 typedef struct { void *data; size_t rank; Size shape[MOST_AXES]; } Tensor;
 typedef struct { int type, bytes, rank; } Port;
@@ -48,17 +69,28 @@ typedef struct {
     const char *name;
     Status (*compute)(Call *);
     int inputs, outputs;
-    Port ports[MOST_TENSORS];
+    const Port *ports;
 } Kernel;
 
 struct Call {
     const Kernel *kernel;
-    void *context;
-    Tensor tensors[MOST_TENSORS];  // The inputs, and then the outputs
+    void *context, *allocator, *borrowed[2];
+    Tensor tensors[MOST_TENSORS];  // The inputs, and then the outputs. A kernel with more reads its own.
 };
 
 static Status require(int condition, const char *fault) {
     return condition ? 0 : ORT(CreateStatus, INVALID_ARGUMENT, fault);
+}
+
+static Status read_input(Call *call, int index, Tensor *x) {
+    void *value, *facts;
+    TRY(ORT(KernelContext_GetInput, call->context, index, &value));
+    TRY(ORT(GetTensorMutableData, value, &x->data));
+    TRY(ORT(GetTensorTypeAndShape, value, &facts));
+    ORT(GetDimensionsCount, facts, &x->rank);
+    ORT(GetDimensions, facts, x->shape, x->rank < MOST_AXES ? x->rank : MOST_AXES);
+    ORT(ReleaseTensorTypeAndShapeInfo, facts);
+    return require(x->rank == call->kernel->ports[index].rank, "a value has another rank than its graph implies");
 }
 
 static Status allocate(Call *call, int output, size_t rank, const Size *shape) {
@@ -67,27 +99,49 @@ static Status allocate(Call *call, int output, size_t rank, const Size *shape) {
     return ORT(GetTensorMutableData, value, &call->tensors[call->kernel->inputs + output].data);
 }
 
+// Room from the session's arena, until the kernel returns. A kernel may ask twice.
+static Status borrow(Call *call, Size count, float **room) {
+    void *value, *memory;
+    TRY(ORT(KernelContext_GetInput, call->context, 0, &value));
+    TRY(ORT(GetTensorMemoryInfo, value, &memory));
+    if (!call->allocator) TRY(ORT(KernelContext_GetAllocator, call->context, memory, &call->allocator));
+    TRY(ORT(AllocatorAlloc, call->allocator, count * sizeof(float), &value));
+    *room = call->borrowed[call->borrowed[0] != 0] = value;
+    return 0;
+}
+
+typedef void Task(void *argument, size_t number);
+
 // Each task writes its own elements, so a result does not depend on the number of threads.
-static Status in_parallel(Call *call, void (*task)(void *, size_t), Size tasks, void *argument) {
+static Status in_parallel(Call *call, Task *task, Size tasks, void *argument) {
     if (tasks == 1) task(argument, 0);
     return tasks > 1 ? ORT(KernelContext_ParallelFor, call->context, task, tasks, 0, argument) : 0;
 }
 
+typedef void Job(void *argument, Size number, float *room);
+typedef struct { Job *job; void *argument; Size jobs, tasks, room; float *rooms; } Jobs;
+
+static void run_jobs(void *argument, size_t task) {
+    const Jobs *s = argument;
+    for (Size k = s->jobs * task / s->tasks; k < s->jobs * (task + 1) / s->tasks; k++)
+        s->job(s->argument, k, s->rooms + task * s->room);
+}
+
+// For jobs that need room to work in. Each thread takes its share of them, in a room of its own.
+static Status in_rooms(Call *call, Job *job, Size jobs, Size threads, Size room, void *argument) {
+    Jobs s = {job, argument, jobs, least(jobs, threads), room};
+    if (jobs) TRY(borrow(call, s.tasks * room, &s.rooms));
+    return in_parallel(call, run_jobs, s.tasks, &s);
+}
+
 static Status compute(const Kernel *kernel, void *context) {
     Call call;
-    call.kernel = kernel, call.context = context;
-    for (int index = 0; index < kernel->inputs; index++) {
-        Tensor *x = &call.tensors[index];
-        void *value, *facts;
-        TRY(ORT(KernelContext_GetInput, context, index, &value));
-        TRY(ORT(GetTensorMutableData, value, &x->data));
-        TRY(ORT(GetTensorTypeAndShape, value, &facts));
-        ORT(GetDimensionsCount, facts, &x->rank);
-        ORT(GetDimensions, facts, x->shape, x->rank < MOST_AXES ? x->rank : MOST_AXES);
-        ORT(ReleaseTensorTypeAndShapeInfo, facts);
-        TRY(require(x->rank == kernel->ports[index].rank, "a value has another rank than its graph implies"));
-    }
-    return kernel->compute(&call);
+    call.kernel = kernel, call.context = context, call.allocator = call.borrowed[0] = call.borrowed[1] = 0;
+    if (kernel->inputs < MOST_TENSORS) EACH(index, kernel->inputs) TRY(read_input(&call, index, &call.tensors[index]));
+    Status outcome = kernel->compute(&call);
+    EACH(k, 2) if (call.borrowed[k]) ORT(AllocatorFree, call.allocator, call.borrowed[k]);
+    if (call.allocator) ORT(ReleaseAllocator, call.allocator);
+    return outcome;
 }
 
 static Status create(Kernel *kernel, void *api, void *info, Kernel **state) { *state = kernel; return 0; }

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnx_autodiff.backends.native import elementwise, scatters, windows
+from onnx_autodiff.backends.native import elementwise, products, scatters, sums, windows, winograd
 from onnx_autodiff.backends.native.compiler import compiled, compiler
 from onnx_autodiff.backends.native.kernel import Kernel
 from onnx_autodiff.emit.call import Call
@@ -22,12 +22,15 @@ from onnx_autodiff.passes.declare import declare
 from onnx_autodiff.shapes.facts import facts_of
 
 _DOMAIN = "onnx_autodiff.compiled"
-_FOR_SINGLE_NODES = (windows.depthwise, windows.max_pool, scatters.scatter_add)
+_FOR_SINGLE_NODES = (
+    *(products.product, products.transpose, sums.reduction, scatters.scatter_add),
+    *(windows.dense, windows.depthwise, windows.max_pool, winograd.frozen_convolution),
+)
 
 
 @contextlib.contextmanager
-def with_kernels(model: ir.Model) -> Iterator[tuple[set[str], list[Path]]]:
-    """Rewrite `model`, which has its facts. Gives the kinds of its kernels, and the libraries to load it with.
+def with_kernels(model: ir.Model, given: Sequence[Kernel], threads: int) -> Iterator[tuple[set[str], list[Path]]]:
+    """Rewrite `model`, which has its facts, with the `given` kernels and more. Gives their kinds, and the libraries.
 
     Where compiling is not possible, there are none, and the model stays as it is.
     """
@@ -36,9 +39,9 @@ def with_kernels(model: ir.Model) -> Iterator[tuple[set[str], list[Path]]]:
         libraries: list[Path] = []
         with contextlib.suppress(Unsupported):
             compiler()
-            if found := _kernels(model):
+            if found := [*_kernels(model), *given]:
                 names = {entry: f"kernel{index}" for index, entry in enumerate(dict.fromkeys(map(_entry, found)))}
-                libraries, kernels = [stack.enter_context(compiled(_library(found, names))).path], found
+                libraries, kernels = [stack.enter_context(compiled(_library(found, names, threads)))], found
         for kernel in kernels:
             _install(kernel, names[_entry(kernel)])
         if kernels:
@@ -49,15 +52,17 @@ def with_kernels(model: ir.Model) -> Iterator[tuple[set[str], list[Path]]]:
 
 def _kernels(model: ir.Model) -> list[Kernel]:
     graphs = list(nested(model.graph))
-    calls = (Call(node, model) for graph in graphs for node in graph)
-    singles = [kernel for n in calls for form in _FOR_SINGLE_NODES if (kernel := form(n))]
-    taken = {y: kernel.inputs for kernel in singles for y in kernel.outputs}
+    varying = downstream((x for graph in graphs for x in graph.inputs), itertools.chain(*graphs))
+    taken: dict[ir.Value, Kernel] = {}
+    for node, form in itertools.product(itertools.chain(*graphs), _FOR_SINGLE_NODES):
+        if any(y in varying and y not in taken for y in node.outputs) and (kernel := form(Call(node, model))):
+            taken |= dict.fromkeys((y for replaced in kernel.nodes for y in replaced.outputs), kernel)
 
     def sources(value: ir.Value) -> Sequence[ir.Value]:
-        return taken.get(value) or sources_of(value)
+        return taken[value].inputs if value in taken else sources_of(value)
 
     alive = closure([y for graph in graphs for y in graph.outputs], sources)
-    varying = downstream((x for graph in graphs for x in graph.inputs), itertools.chain(*graphs))
+    singles = dict.fromkeys(kernel for value, kernel in taken.items() if value in alive)
     free = {value for value in alive if value in varying and value not in taken}
     return [*singles, *(kernel for graph in graphs for kernel in elementwise.fused(graph, free))]
 
@@ -66,13 +71,14 @@ def _entry(kernel: Kernel) -> tuple[str, str]:
     """Its source, and the rest of its entry in the table of kernels. Kernels that agree in these share their code."""
     facts = map(facts_of, (*kernel.inputs, *kernel.outputs))
     ports = ", ".join(f"{{{int(f.dtype)}, {int(f.dtype.itemsize)}, {f.rank}}}" for f in facts)
-    return kernel.source, f"{len(kernel.inputs)}, {len(kernel.outputs)}, {{{ports}}}"
+    return kernel.source, f"{len(kernel.inputs)}, {len(kernel.outputs)}, (const Port[]){{{ports}}}"
 
 
-def _library(kernels: Sequence[Kernel], names: dict[tuple[str, str], str]) -> str:
+def _library(kernels: Sequence[Kernel], names: dict[tuple[str, str], str], threads: int) -> str:
     table = (f'{{CUSTOM_OP, "{name}", {name}, {ports}}},' for (_, ports), name in names.items())
     return "\n".join(
         [
+            f"#define THREADS {threads:d}",
             *(f'#include "{file}.c"' for file in ("operators", *sorted({kernel.kind for kernel in kernels}))),
             *(source.replace("SELF", name) for (source, _), name in names.items()),
             *("static const Kernel kernels[] = {", *table, "};"),

@@ -1,12 +1,26 @@
 // ScatterElements that adds. Its inputs are viewed as [slabs, along the axis, inner].
 
+enum { ELEMENTS_IN_PIECE = 1 << 20 };  // A single slab, such as a table of embeddings, is filled by all the threads.
+
 typedef struct {
     const Tensor *tensors;
     const float *start;  // Null for zeros
     Size size, count, inner;
     Size shift;  // What the indices of each slab exceed those of the one before by
+    Size slabs;
     _Atomic int is_outside;
 } Scatter;
+
+static void fill(const Scatter *s, Size first, Size count) {
+    float *y = (float *)s->tensors[3].data + first;
+    if (s->start) __builtin_memcpy(y, s->start + first, count * sizeof *y);
+    else __builtin_memset(y, 0, count * sizeof *y);
+}
+
+static void fill_piece(void *argument, size_t piece) {
+    const Scatter *s = argument;
+    fill(s, piece * ELEMENTS_IN_PIECE, least(ELEMENTS_IN_PIECE, s->size * s->inner - piece * ELEMENTS_IN_PIECE));
+}
 
 static void scatter_slab(void *argument, size_t slab) {
     Scatter *s = argument;
@@ -14,8 +28,7 @@ static void scatter_slab(void *argument, size_t slab) {
     const Size *indices = (Size *)s->tensors[1].data + slab * count;
     const float *updates = (float *)s->tensors[2].data + slab * count;
     float *restrict y = (float *)s->tensors[3].data + slab * written;
-    if (s->start) __builtin_memcpy(y, s->start + slab * written, written * sizeof *y);
-    else __builtin_memset(y, 0, written * sizeof *y);
+    if (s->slabs > 1) fill(s, slab * written, written);
     for (Size i = 0, j = 0; i < count; i++, j = j + 1 < inner ? j + 1 : 0) {
         Size index = indices[i] < 0 ? indices[i] + size : indices[i] - shift;
         if (index < 0 || index >= size) s->is_outside = 1;
@@ -25,6 +38,7 @@ static void scatter_slab(void *argument, size_t slab) {
 
 static Status scatter(Call *call, Scatter *s, Size slabs, const Size *shape) {
     TRY(allocate(call, 0, call->tensors[2].rank, shape));
+    if ((s->slabs = slabs) == 1) TRY(in_parallel(call, fill_piece, parts_of(s->size * s->inner, ELEMENTS_IN_PIECE), s));
     TRY(in_parallel(call, scatter_slab, slabs, s));
     return require(!s->is_outside, "an index is out of range");
 }

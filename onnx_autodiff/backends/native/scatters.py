@@ -31,7 +31,7 @@ def scatter_add(n: Call) -> Kernel | None:
         inputs, call = [sizes, chosen, updates.value], "unpool(call)"
     else:
         inputs, call = [sizes or x.value, indices.value, updates.value], f"scatter_add(call, {axis}, {bool(sizes):d})"
-    return Kernel("scatters", [n.node], inputs, n.node.outputs, f"static Status SELF(Call *call) {{ return {call}; }}")
+    return Kernel.calling("scatters", [n.node], inputs, call)
 
 
 def _is_zeros(fill: ir.Node) -> bool:

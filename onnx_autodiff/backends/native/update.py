@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
 
 from onnx_autodiff.backends.native.formulas import c_type, formula, literal, result_type
+from onnx_autodiff.backends.native.kernel import Kernel, has_port
 from onnx_autodiff.errors import Unsupported
+from onnx_autodiff.graph.edit import graph_of
 from onnx_autodiff.graph.scopes import input_of, name_of, operator_name, producer_of
 from onnx_autodiff.graph.tensors import read, stored_tensor
-
-# It takes the addresses of the operands, in their order, then `part` and `parts`. Several parts may run at once.
-# Each replaces its share of every tensor, and a last call whose `part` is `parts` then replaces the scalars.
-ENTRY = "update"
+from onnx_autodiff.shapes.facts import facts_of
 
 _OPERAND = re.compile(r"\b[st]\d+\b")  # A scalar, or a tensor
 
 
-class Operand(NamedTuple):
+class _Operand(NamedTuple):
     dtype: ir.DataType
     size: int
 
@@ -34,19 +34,39 @@ class _Term(NamedTuple):
     size: int
 
 
-def kernel_source(graph: ir.Graph, operands: Mapping[str, Operand], following: Mapping[str, str]) -> tuple[str, bool]:
-    """`following` has the output that replaces each operand of the state. Also returns whether it can run in parts.
+def update_kernel(
+    last: ir.Node, graph: ir.Graph, operands: Sequence[ir.Value], following: Mapping[str, str]
+) -> Kernel | None:
+    """For the update in `graph`. It replaces `last`, an Identity of the step's, and waits for the step's other outputs.
 
-    Raises:
-        Unsupported: An operator or a type has no form here.
+    `following` has the output of `graph` that replaces each of the `operands` that is state.
     """
-    writer, outputs = _Writer(operands), {value.name: value for value in graph.outputs}
-    writer.store({name: writer.term(outputs[output]) for name, output in following.items()})
-    return writer.source(), not writer.sums_a_tensor
+    awaited = [value for value in graph_of(last).outputs if value not in last.outputs]
+    inputs = list(dict.fromkeys([input_of(last), *operands, *awaited]))
+    shapes = {value: facts_of(value).static_shape for value in operands}
+    known = {
+        name_of(value): _Operand(facts_of(value).dtype, math.prod(shape))
+        for value, shape in shapes.items()
+        if shape is not None
+    }
+    if len(known) < len(operands) or not all(map(has_port, inputs)):
+        return None
+    try:
+        writer, outputs = _Writer(known), {value.name: value for value in graph.outputs}
+        writer.store({name: writer.term(outputs[output]) for name, output in following.items()})
+    except Unsupported:
+        return None
+    divisible = 0 if writer.sums_a_tensor else sum(known[name].size for name in following)
+    source = f"""{writer.source()}
+        static Status SELF(Call *call) {{
+            static const Size sizes[] = {{{", ".join(str(operand.size) for operand in known.values())}}};
+            return update(call, SELF_replace, sizes, {len(known)}, {divisible});
+        }}"""
+    return Kernel("update", [last], inputs, last.outputs, source)
 
 
 class _Writer:
-    def __init__(self, operands: Mapping[str, Operand]) -> None:
+    def __init__(self, operands: Mapping[str, _Operand]) -> None:
         self._operands, self._pointers = operands, {name: f"t{index}" for index, name in enumerate(operands)}
         self._declared = {self._pointers[name]: f"{c_type(x.dtype)} *restrict" for name, x in operands.items()}
         self._lines = [f"{self._declared[name]} {name} = operands[{name[1:]}];" for name in self._declared]
@@ -57,7 +77,9 @@ class _Writer:
 
     def source(self) -> str:
         loops = (text.replace("LOOP", name) for text, name in self._loops.items())
-        return "\n".join([*loops, f"void {ENTRY}(void **operands, int part, int parts) {{", *self._lines, "}"])
+        return "\n".join(
+            [*loops, "static void SELF_replace(void **operands, int part, int parts) {", *self._lines, "}"]
+        )
 
     def store(self, results: Mapping[str, _Term]) -> None:
         """Results that read a common tensor share a loop, so that none meets an element that another has replaced."""
@@ -126,5 +148,5 @@ class _Writer:
             }}
             return total;
         }}"""
-        name = self._loops.setdefault(text, f"loop{len(self._loops)}")
+        name = self._loops.setdefault(text, f"SELF_loop{len(self._loops)}")
         return f"{name}({', '.join([f'{size}, part, parts', *parameters])})"

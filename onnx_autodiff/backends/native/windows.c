@@ -1,6 +1,7 @@
 // Windows that slide over each plane of an image. Every function is inlined where the sizes are constants.
 //
 // A plane is first padded, and its columns are dealt into `stride` phases. Then each tap reads whole rows.
+#pragma once
 
 typedef struct { int size, count, kernel, stride, before; } Axis;
 typedef struct { Axis rows, columns; } Windows;
@@ -12,7 +13,7 @@ typedef struct { Axis rows, columns; } Windows;
 #define AT(row, column) (((row) * w.columns.stride + (column) % w.columns.stride) * PITCH + (column) / w.columns.stride)
 #define IMAGE (w.rows.size * w.columns.size)
 #define RESULTS (w.rows.count * w.columns.count)
-#define EACH(i, count) for (int i = 0; i < (count); i++)
+#define TAPS (w.rows.kernel * w.columns.kernel)
 #define EACH_TAP(manner) _Pragma(#manner) EACH(a, w.rows.kernel) _Pragma(#manner) EACH(b, w.columns.kernel)
 #define IN_VECTORS _Pragma("clang loop vectorize_width(8) interleave(disable) unroll(disable)")
 #define EACH_WINDOW EACH(i, w.rows.count) IN_VECTORS EACH(j, WIDE)
@@ -33,12 +34,21 @@ static Status require_planes(const Tensor *x, Size rows, Size columns, const Ten
     return require(is_alike && x->shape[2] == rows && x->shape[3] == columns, "an image has an unexpected size");
 }
 
-// A depthwise convolution and its two gradients are one sum of products, of which each lacks another factor.
-// Images are [channels, examples, rows, columns]. The operands come in this order, and the one that is lacking last.
+// A convolution and its two gradients are one sum of products, of which each lacks another factor.
+// The operands come in this order, and the one that is lacking is the output.
 enum Factor { INPUT, FILTERS, RESULT };
 
-#define FACTOR(factor) (&call->tensors[(factor) == lacking ? 2 : (factor) - ((factor) > lacking)])
+#define FACTOR(factor) (&call->tensors[(factor) == lacking ? call->kernel->inputs : (factor) - ((factor) > lacking)])
 
+// The `factors` come with the shapes that they must have, and get their data.
+static Status bind_factors(Call *call, Tensor factors[3], enum Factor lacking) {
+    EACH(k, 3) if (k != lacking) TRY(require_planes(FACTOR(k), factors[k].shape[2], factors[k].shape[3], &factors[k]));
+    TRY(allocate(call, 0, 4, factors[lacking].shape));
+    EACH(k, 3) factors[k].data = FACTOR(k)->data;
+    return 0;
+}
+
+// Here images are [channels, examples, rows, columns].
 INLINE void depthwise_channel(Call *call, Size channel, Windows w, enum Factor lacking) {
 #pragma clang fp contract(fast)
     Size examples = FACTOR(lacking == INPUT ? RESULT : INPUT)->shape[1];
@@ -69,7 +79,7 @@ INLINE void depthwise_channel(Call *call, Size channel, Windows w, enum Factor l
     }
 }
 
-static Status depthwise(Call *call, void (*task)(void *, size_t), Windows w, enum Factor lacking) {
+static Status depthwise(Call *call, Task *task, Windows w, enum Factor lacking) {
     const Tensor *image = FACTOR(lacking == INPUT ? RESULT : INPUT);
     Size channels = image->shape[0], examples = image->shape[1];
     Tensor factors[] = {
@@ -77,8 +87,7 @@ static Status depthwise(Call *call, void (*task)(void *, size_t), Windows w, enu
         {0, 4, {channels, 1, w.rows.kernel, w.columns.kernel}},
         {0, 4, {channels, examples, w.rows.count, w.columns.count}},
     };
-    EACH(k, 3) if (k != lacking) TRY(require_planes(FACTOR(k), factors[k].shape[2], factors[k].shape[3], &factors[k]));
-    TRY(allocate(call, 0, 4, factors[lacking].shape));
+    TRY(bind_factors(call, factors, lacking));
     return in_parallel(call, task, channels, call);
 }
 
@@ -108,7 +117,7 @@ INLINE void pool_example(Call *call, Size example, Windows w) {
     }
 }
 
-static Status pool(Call *call, void (*task)(void *, size_t), Windows w) {
+static Status pool(Call *call, Task *task, Windows w) {
     const Tensor *x = &call->tensors[0];
     TRY(require_planes(x, w.rows.size, w.columns.size, x));
     EACH(k, 2) TRY(allocate(call, k, 4, (Size[]){x->shape[0], x->shape[1], w.rows.count, w.columns.count}));

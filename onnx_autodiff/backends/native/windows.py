@@ -1,30 +1,30 @@
-"""MaxPool with its indices, and depthwise convolutions with their gradients."""
+"""MaxPool with its indices, and convolutions with their gradients."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 
-import onnx_ir as ir
-
-from onnx_autodiff.backends.native.kernel import Kernel
+from onnx_autodiff.backends.native.kernel import IS_TUNED, Kernel
+from onnx_autodiff.backends.native.strides import is_plain
 from onnx_autodiff.emit.call import Call
-from onnx_autodiff.graph.scopes import operator_name
-from onnx_autodiff.targets.onnxruntime.images.factors import Factor, marked_product
+from onnx_autodiff.emit.tensor import Tensor
+from onnx_autodiff.graph.scopes import behind, operator_name
+from onnx_autodiff.graph.tensors import stored_tensor
+from onnx_autodiff.graph.traits import REARRANGING
+from onnx_autodiff.shapes.facts import facts_of
+from onnx_autodiff.targets.onnxruntime.images.factors import Factor, Product, marked_product
 from onnx_autodiff.targets.onnxruntime.images.geometry import Axis
 
 _MOST_ON_STACK = 20_000  # Elements of a padded plane. Some systems give a thread only half a megabyte.
+_MOST_UNFOLDED = 1 << 16  # As in convolutions.c
 
 
 def max_pool(n: Call) -> Kernel | None:
     if operator_name(n.node) != "MaxPool" or len(n.outputs) != 2 or n.int("storage_order"):
         return None
-    (x,), kernel = n.inputs, n.ints("kernel_shape")
-    image, result = (t.facts.shaped(t.shape and t.shape[2:]).static_shape for t in (x, n.output))
-    if x.dtype != ir.DataType.FLOAT or x.rank != 4 or not (image and result) or n.string("auto_pad") != "NOTSET":
-        return None
-    settings = (n.ints(name, [fill] * 2) for name, fill in (("strides", 1), ("dilations", 1), ("pads", 0)))
-    if (windows := _windows(list(map(Axis, image, result, kernel, *settings)))) is None:
+    (x,) = n.inputs
+    if (windows := _windows(_axes(n, x, n.output, n.ints("kernel_shape")))) is None:
         return None
     source = f"""
         static void SELF_task(void *call, size_t example) {{ pool_example(call, example, {windows}); }}
@@ -33,14 +33,59 @@ def max_pool(n: Call) -> Kernel | None:
 
 
 def depthwise(n: Call) -> Kernel | None:
-    if (product := marked_product(n.node)) is None or (windows := _windows(product.axes)) is None:
+    if (product := marked_product(n.node)) is None or product.is_dense or not _takes_images(product):
+        return None
+    if (windows := _windows(product.axes)) is None:
         return None
     settings = f"{windows}, {product.lacking.name}"
-    operands = [product.factors[factor] for factor in Factor if factor is not product.lacking]
     source = f"""
         static void SELF_task(void *call, size_t channel) {{ depthwise_channel(call, channel, {settings}); }}
         static Status SELF(Call *call) {{ return depthwise(call, SELF_task, {settings}); }}"""
-    return Kernel("windows", [n.node], operands, n.node.outputs, source)
+    return Kernel("windows", [n.node], product.operands, n.node.outputs, source)
+
+
+def dense(n: Call) -> Kernel | None:
+    product = marked_product(n.node) or _as_product(n)
+    if product is None or not (product.is_dense and IS_TUNED) or (windows := _windows(product.axes)) is None:
+        return None
+    if math.prod(a.kernel * a.count for a in product.axes) > _MOST_UNFOLDED or not _takes_images(product):
+        return None
+    is_unfolding, bias = product.lacking is not Factor.INPUT, [x.value for x in n.inputs[2:]]
+    source = f"""
+        static void SELF_unfold(float *planes, float *taps, Size count) {{
+            unfold({windows}, planes, taps, count, {is_unfolding:d});
+        }}
+        static Status SELF(Call *call) {{ return convolve(call, SELF_unfold, {windows}, {product.lacking.name}); }}"""
+    return Kernel("convolutions", [n.node], [*product.operands, *bias], n.node.outputs, source)
+
+
+def _as_product(n: Call) -> Product | None:
+    """onnxruntime's own Conv is fast if its weight is a constant."""
+    if operator_name(n.node) not in ("Conv", "ConvTranspose") or n.int("group") != 1 or n.has("output_shape"):
+        return None
+    (x, w, *bias), kernel = n.inputs, n.inputs[1].facts.static_shape
+    is_frozen = stored_tensor(behind(w.value, REARRANGING)) is not None
+    if is_frozen or not kernel or 0 in kernel or any(b.rank != 1 for b in bias):
+        return None
+    if n.node.op_type == "Conv":
+        factors, axes = {Factor.INPUT: x.value, Factor.FILTERS: w.value}, _axes(n, x, n.output, kernel[2:])
+        return Product(Factor.RESULT, factors, axes, is_dense=True)
+    factors, axes = {Factor.RESULT: x.value, Factor.FILTERS: w.value}, _axes(n, n.output, x, kernel[2:])
+    return None if bias else Product(Factor.INPUT, factors, axes, is_dense=True)
+
+
+def _takes_images(product: Product) -> bool:
+    """A later transform may have given marked nodes another type, or one more axis."""
+    return all(is_plain(x) and facts_of(x).rank == 4 for x in product.operands)
+
+
+def _axes(n: Call, large: Tensor, small: Tensor, kernel: Sequence[int]) -> list[Axis]:
+    """The windows lie in `large`, and `small` has an element for each. There are no axes unless all is known."""
+    image, result = (t.facts.shaped(t.shape and t.shape[2:]).static_shape for t in (large, small))
+    if not (is_plain(large.value) and large.rank == 4 and image and result) or n.string("auto_pad") != "NOTSET":
+        return []
+    settings = (n.ints(name, [fill] * 2) for name, fill in (("strides", 1), ("dilations", 1), ("pads", 0)))
+    return list(map(Axis, image, result, kernel, *settings))
 
 
 def _windows(axes: Sequence[Axis]) -> str | None:
@@ -53,7 +98,7 @@ def _windows(axes: Sequence[Axis]) -> str | None:
     )
     padded = math.prod(a.before + a.size + a.kernel + 8 * a.stride for a in axes)
     taps = math.prod(a.kernel for a in axes)
-    if not fits or len(axes) != 2 or max(padded, taps * (axes[1].count + 8)) > _MOST_ON_STACK:
+    if len(axes) != 2 or not fits or max(padded, taps * (axes[1].count + 8)) > _MOST_ON_STACK:
         return None
     members = (f"{{{a.size:d}, {a.count:d}, {a.kernel:d}, {a.stride:d}, {a.before:d}}}" for a in axes)
     return f"(Windows){{{', '.join(members)}}}"

@@ -33,16 +33,16 @@ class Depthwise(Form):
         return is_depthwise and is_regular and self._strip.size <= _WIDEST_STRIP
 
     def forward(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-        y = marked(self._result, {Factor.INPUT: laid_out(x, CHANNELS_FIRST), Factor.FILTERS: w}, self.geometry.axes)
+        y = marked(self._result, {Factor.INPUT: laid_out(x, CHANNELS_FIRST), Factor.FILTERS: w}, self.geometry)
         return restored(plus(y, None if bias is None else reshape(bias, dim(y, 0), 1, 1, 1)), CHANNELS_FIRST)
 
     def input_grad(self, g: Tensor, w: Tensor) -> Tensor:
         factors = {Factor.RESULT: laid_out(g, CHANNELS_FIRST), Factor.FILTERS: w}
-        return restored(marked(self._input, factors, self.geometry.axes), CHANNELS_FIRST)
+        return restored(marked(self._input, factors, self.geometry), CHANNELS_FIRST)
 
     def weight_grad(self, g: Tensor, x: Tensor) -> Tensor:
         factors = {Factor.RESULT: laid_out(g, CHANNELS_FIRST), Factor.INPUT: laid_out(x, CHANNELS_FIRST)}
-        return marked(self._filters, factors, self.geometry.axes)
+        return marked(self._filters, factors, self.geometry)
 
     def _result(self, x: Tensor, w: Tensor) -> Tensor:
         channels, (rows, columns) = self.geometry.channels, self.geometry.axes

@@ -1,4 +1,4 @@
-"""Marks around the nodes of a depthwise convolution, by which `Trainer` can put one kernel in their place.
+"""Marks around the nodes of a convolution, by which `Trainer` can put one kernel in their place.
 
 The input, the filters and the result are the factors of one sum. Each, or its gradient, follows from the other two.
 """
@@ -19,7 +19,7 @@ from onnx_autodiff.graph.marks import FACTOR, LANDMARK, PRODUCT
 from onnx_autodiff.graph.scopes import input_of, producer_of, reads
 from onnx_autodiff.graph.traits import SHAPE_READERS
 from onnx_autodiff.graph.walks import closure
-from onnx_autodiff.targets.onnxruntime.images.geometry import Axis
+from onnx_autodiff.targets.onnxruntime.images.geometry import Axis, Geometry
 
 
 class Factor(StrEnum):
@@ -27,17 +27,22 @@ class Factor(StrEnum):
 
 
 class Product(NamedTuple):
-    """The images among the `factors` have their channels first, and then their examples."""
+    """If it is depthwise, the images among the `factors` have their channels first, and then their examples."""
 
     lacking: Factor
     factors: Mapping[Factor, ir.Value]
     axes: Sequence[Axis]
+    is_dense: bool
+
+    @property
+    def operands(self) -> list[ir.Value]:
+        return [self.factors[factor] for factor in Factor if factor is not self.lacking]
 
 
-def marked(formula: Callable[..., Tensor], factors: Mapping[Factor, Tensor], axes: Sequence[Axis]) -> Tensor:
+def marked(formula: Callable[..., Tensor], factors: Mapping[Factor, Tensor], geometry: Geometry) -> Tensor:
     """The `formula` of two `factors`."""
     result = formula(*(_mark(x, FACTOR, factor.value) for factor, x in factors.items()))
-    return _mark(result, PRODUCT, json.dumps(list(map(astuple, axes))))
+    return _mark(result, PRODUCT, json.dumps([geometry.group, *map(astuple, geometry.axes)]))
 
 
 def marked_product(end: ir.Node) -> Product | None:
@@ -54,9 +59,9 @@ def marked_product(end: ir.Node) -> Product | None:
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         factors = {Factor(node.metadata_props[FACTOR]): input_of(node) for node in marks}
         (lacking,) = set(Factor) - factors.keys()
-        axes = [Axis(*map(int, axis)) for axis in json.loads(end.metadata_props[PRODUCT])]
+        group, *axes = json.loads(end.metadata_props[PRODUCT])
         if len(marks) == 2 and all(value.producer() or value.is_initializer() for value in values):
-            return Product(lacking, factors, axes)
+            return Product(lacking, factors, [Axis(*map(int, axis)) for axis in axes], is_dense=group == 1)
     return None
 
 

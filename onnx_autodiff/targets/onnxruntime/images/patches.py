@@ -12,6 +12,7 @@ from onnx_autodiff.emit.arrays import arange, as_matrix, dim, reshape, transpose
 from onnx_autodiff.emit.barrier import after
 from onnx_autodiff.emit.tensor import Tensor, constant, op
 from onnx_autodiff.graph.tensors import Array
+from onnx_autodiff.targets.onnxruntime.images.factors import Factor, marked
 from onnx_autodiff.targets.onnxruntime.images.geometry import Axis, Form
 from onnx_autodiff.targets.onnxruntime.images.layouts import CHANNELS_LAST, PLAIN, held, laid_out, restored
 
@@ -39,6 +40,12 @@ class Patches(Form):
         return self.geometry.convolve_back(g, w) if self.geometry.is_reversible else None
 
     def weight_grad(self, g: Tensor, x: Tensor) -> Tensor:
+        rows, columns = self.geometry.axes
+        if held(g)[1] == held(x)[1] == PLAIN and rows.count * columns.count >= _MANY_PIXELS * self.geometry.filters:
+            return marked(self._filters, {Factor.RESULT: g, Factor.INPUT: x}, self.geometry)
+        return self._filters(g, x)
+
+    def _filters(self, g: Tensor, x: Tensor) -> Tensor:
         (rows, columns), (filters, channels, height, width) = self.geometry.axes, self.geometry.weight_shape
         x, pixels = laid_out(x, CHANNELS_LAST), rows.count * columns.count
         # Where windows overlap, the forward pass's matrix is larger than the image, and so is gathered again.
@@ -65,8 +72,11 @@ class FewChannels(Form):
         return self.geometry.group == 1 and self.geometry.channels <= _FEW and is_covered
 
     def weight_grad(self, g: Tensor, x: Tensor) -> Tensor:
+        factors = {Factor.RESULT: laid_out(g, PLAIN), Factor.INPUT: laid_out(x, PLAIN)}
+        return marked(self._filters, factors, self.geometry)
+
+    def _filters(self, g: Tensor, x: Tensor) -> Tensor:
         (rows, columns), (filters, channels, height, width) = self.geometry.axes, self.geometry.weight_shape
-        x, g = laid_out(x, PLAIN), laid_out(g, PLAIN)
         shifted = op.Conv(
             x,
             np.eye(channels * width, dtype=np.float32).reshape(-1, channels, 1, width),

@@ -98,11 +98,15 @@ class Winograd(Form):
 
 @functools.cache
 def _transforms(tile: int) -> tuple[Array, Array, Array]:
-    """A, G and B for both axes at once. They evaluate polynomials at the points and at infinity, and interpolate."""
+    """For both axes at once."""
+    a, filtering, b = (np.kron(matrix, matrix).astype(np.float32) for matrix in transforms_along(tile))
+    return a, filtering, b
+
+
+def transforms_along(tile: int) -> tuple[Array, Array, Array]:
+    """A, G and B for one axis. They evaluate polynomials at the points and at infinity, and interpolate."""
 
     def evaluation(terms: int) -> Array:
         return np.vstack([np.vander(_POINTS[tile], terms, increasing=True), np.eye(terms)[-1]])
 
-    a, filtering, b = evaluation(tile), evaluation(3), np.linalg.inv(evaluation(tile + 2)).round(14)
-    first, second, third = (np.kron(matrix, matrix).astype(np.float32) for matrix in (a, filtering, b))
-    return first, second, third
+    return evaluation(tile), evaluation(3), np.linalg.inv(evaluation(tile + 2)).round(14)

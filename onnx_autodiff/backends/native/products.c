@@ -1,0 +1,59 @@
+// MatMul and Gemm, with the Transposes around them and the Add after them.
+#include "multiply.c"
+#include "strides.c"
+
+enum { FEWEST_SHARED = 1 << 19, STORING = 8 };  // In multiplications: what it costs to share work, or to store a sum
+enum { LEFT = 1, RIGHT, ADDEND };  // Among the views, after the result
+
+// Each of the matrices is divided into `down` times `across` parts.
+typedef struct { View views[4]; float scale; Size down, across; } Products;
+
+static void multiply_one_part(void *argument, Size job, float *room) {
+    const Products *s = argument;
+    const View *y = s->views;
+    Size number = job / s->across / s->down;
+    Product p = {y->shape[ROWS], y->shape[COLUMNS], y[LEFT].shape[COLUMNS], .scale = s->scale};
+    p.left = matrix_of(y + LEFT, y, number), p.right = matrix_of(y + RIGHT, y, number);
+    p.addend = matrix_of(y + ADDEND, y, number), p.result = matrix_of(y, y, number);
+    Size rows = rounded_up(parts_of(p.rows, s->down), 2), columns = rounded_up(parts_of(p.columns, s->across), LANES);
+    multiply_part(p, job / s->across % s->down * rows, rows, job % s->across * columns, columns, room);
+}
+
+// Each part reads its rows of the left factor, and both reads and copies its columns of the right one.
+static Status multiply_all(Call *call, Products *s) {
+    Size rows = s->views->shape[ROWS], columns = s->views->shape[COLUMNS], depth = s->views[LEFT].shape[COLUMNS];
+    Size matrices = count_matrices(s->views), work = matrices * rows * columns * (depth + STORING);
+    Size threads = least(THREADS, 1 + work / FEWEST_SHARED);
+    Size parts = matrices >= 8 * threads || matrices % threads == 0 ? 1 : threads;
+    s->down = parts, s->across = 1;
+    for (Size across = 2; across <= least(parts, columns / PANEL); across++) {
+        Size best = rows / s->down + 2 * columns / s->across;
+        if (parts % across == 0 && rows * across / parts + 2 * columns / across < best)
+            s->down = parts / across, s->across = across;
+    }
+    return in_rooms(call, multiply_one_part, work ? matrices * parts : 0, threads, PRODUCT_ROOM, s);
+}
+
+static Status product(Call *call, float scale, Order result, Order left, Order right, Order addend) {
+    Products s = {.scale = scale};
+    View *y = s.views, *a = y + LEFT, *b = y + RIGHT, *c = y + ADDEND;
+    *a = viewed(&call->tensors[0], left), *b = viewed(&call->tensors[1], right);
+    *c = viewed(call->kernel->inputs > 2 ? &call->tensors[2] : &(Tensor){0}, addend);
+    int fits = a->shape[COLUMNS] == b->shape[ROWS];
+    ROLLED EACH(k, MOST_AXES) {
+        y->shape[k] = k == COLUMNS || (k < ROWS && a->shape[k] == 1) ? b->shape[k] : a->shape[k];
+        fits &= (k >= ROWS || b->shape[k] == 1 || b->shape[k] == y->shape[k]) && (c->shape[k] == 1 || c->shape[k] == y->shape[k]);
+    }
+    TRY(require(fits, "the sizes of a matrix product do not fit"));
+    TRY(allocate_viewed(call, y, result));
+    if (y->strides[COLUMNS] > 1) {  // The transposed product has contiguous rows.
+        View first = *a;
+        *a = *b, *b = first;
+        ROLLED EACH(k, 4) swap_axes(y + k, ROWS, COLUMNS);
+    }
+    for (int k = ROWS - 1; k >= 0 && b->shape[k] == 1; k--) {  // Those that share their right factor are one product.
+        View stacked[] = {*y, *a, *c};
+        if (merge_axes(stacked, 3, k, ROWS)) *y = stacked[0], *a = stacked[1], *c = stacked[2];
+    }
+    return multiply_all(call, &s);
+}

@@ -1,0 +1,78 @@
+"""Matrix products and Transposes. A product reads and writes in any order of axes, so most Transposes vanish."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_autodiff.backends.native.formulas import literal
+from onnx_autodiff.backends.native.kernel import IS_TUNED, Kernel, is_small
+from onnx_autodiff.backends.native.strides import PRODUCTS, View, is_plain, order, perm_of, untransposed
+from onnx_autodiff.emit.call import Call
+from onnx_autodiff.graph.marks import is_ours
+from onnx_autodiff.graph.scopes import behind, made_by, operator_name
+from onnx_autodiff.graph.traits import DEQUANTIZERS, REARRANGING
+from onnx_autodiff.shapes.facts import facts_of
+
+_OF_IMAGES = ([0, 2, 3, 1], [0, 3, 1, 2])  # onnxruntime fuses such a Transpose into a frozen convolution.
+
+
+def product(n: Call) -> Kernel | None:
+    if operator_name(n.node) not in PRODUCTS or not IS_TUNED:
+        return None
+    a, b, *addends = (x.value for x in n.inputs)
+    y = n.output.value
+    if not all(map(is_plain, (a, b, *addends, y))) or min(facts_of(x).rank or 0 for x in (a, b)) < 2:
+        return None
+    # onnxruntime has kernels of its own for a quantized factor, and for a vector.
+    is_quantized = any(made_by(behind(x, REARRANGING), *DEQUANTIZERS) for x in (a, b))
+    if is_quantized or 1 in (n.output.shape or ())[-2:] or n.float("beta", 1) != 1:
+        return None
+    factors = [_factor(n, a, "transA"), _factor(n, b, "transB")]
+    nodes, result = [n.node], View.of(y)
+    if not addends and (reader := _only_reader(y)):
+        if (addend := _addend(reader, y)) is not None:
+            nodes, addends = [n.node, reader], [addend]
+        elif written := _as_transposed(reader):
+            nodes, result = [n.node, reader], written
+    orders = [view.axes for view in (result, *factors)] + [View.of(addends[0]).axes if addends else ()]
+    call = f"product(call, {literal(n.float('alpha', 1))}, {', '.join(map(order, orders))})"
+    return Kernel.calling("products", nodes, [*(view.value for view in factors), *addends], call)
+
+
+def transpose(n: Call) -> Kernel | None:
+    if operator_name(n.node) != "Transpose" or (not is_ours(n.node) and list(perm_of(n.node)) in _OF_IMAGES):
+        return None
+    x, y = n.inputs[0].value, n.output.value
+    if not (is_plain(x) and is_plain(y)) or is_small(y):
+        return None
+    view = untransposed(x, n.node.graph).permuted(perm_of(n.node))
+    call = f"transpose(call, {order(View.of(y).axes)}, {order(view.axes)})"
+    return Kernel.calling("transposes", [n.node], [view.value], call)
+
+
+def _factor(n: Call, value: ir.Value, flag: str) -> View:
+    view = untransposed(value, n.node.graph)
+    view = view if view.has_contiguous_matrices else View.of(value)
+    return view.permuted([1, 0]) if n.int(flag, 0) else view
+
+
+def _only_reader(y: ir.Value) -> ir.Node | None:
+    readers = [node for node, _ in y.uses()]
+    return readers[0] if len(readers) == 1 and readers[0].graph is y.graph and not y.is_graph_output() else None
+
+
+def _addend(reader: ir.Node, y: ir.Value) -> ir.Value | None:
+    """What `reader` adds to `y`, if that keeps its shape. Of two products, the first operand takes the sum."""
+    if operator_name(reader) != "Add" or (other := reader.inputs[reader.inputs[0] is y]) is None:
+        return None
+    is_left_to_other = other is reader.inputs[0] and made_by(other, *PRODUCTS)
+    fits = is_plain(other) and facts_of(reader.outputs[0]).shape == facts_of(y).shape
+    return other if fits and not is_left_to_other else None
+
+
+def _as_transposed(reader: ir.Node) -> View | None:
+    if operator_name(reader) != "Transpose" or not is_plain(reader.outputs[0]):
+        return None
+    view = View(reader.outputs[0], np.argsort(perm_of(reader)).tolist())
+    return view if view.has_contiguous_matrices else None
