@@ -51,18 +51,14 @@ static void convolve_share(void *argument, Size task, float *room) {
         Matrix filters = {s->filters + channel * TAPS, depth, 1}, addend = channel ? y : (Matrix){s->bias, 1, 0};
         Matrix own = {s->filters + (example * depth + channel * TAPS) * s->count, s->count, 1};
         float *rest = room + rounded_up(rows * RESULTS, LINE);
+        Product forms[] = {
+            [INPUT] = {rows, RESULTS, s->count, flipped(filters), y, {0}, taps, 1},
+            [FILTERS] = {rows, s->count, RESULTS, taps, flipped(y), {0}, own, 1},
+            [RESULT] = {s->count, RESULTS, rows, filters, taps, addend, y, 1},
+        };
         if (s->lacking != INPUT) s->unfold(planes, taps.data, channels);
-        switch (s->lacking) {
-        case RESULT:
-            multiply_part((Product){s->count, RESULTS, rows, filters, taps, addend, y, 1}, low, high - low, 0, RESULTS, rest);
-            break;
-        case FILTERS:
-            multiply((Product){rows, s->count, RESULTS, taps, flipped(y), {0}, own, 1}, rest);
-            break;
-        case INPUT:
-            multiply((Product){rows, RESULTS, s->count, flipped(filters), y, {0}, taps, 1}, rest);
-            s->unfold(planes, taps.data, channels);
-        }
+        multiply(s->lacking == RESULT ? part_of(forms[RESULT], low, high - low, 0, RESULTS) : forms[s->lacking], rest);
+        if (s->lacking == INPUT) s->unfold(planes, taps.data, channels);
     }
 }
 
@@ -77,8 +73,8 @@ static Status convolve(Call *call, Unfold *unfold, Windows w, enum Factor lackin
     };
     TRY(require(channels && (!bias || bias->shape[0] == count), "a convolution's sizes do not fit"));
     TRY(bind_factors(call, factors, lacking));
-    Convolution s = {w, unfold, lacking, factors[INPUT].data, factors[FILTERS].data, factors[RESULT].data, bias ? bias->data : 0,
-                     channels, count, examples ? parts_of(THREADS, examples) : 1};
+    Convolution s = {w, unfold, lacking, factors[INPUT].data, factors[FILTERS].data, factors[RESULT].data,
+                     bias ? bias->data : 0, channels, count, examples ? parts_of(THREADS, examples) : 1};
     Size depth = channels * TAPS;
     if (lacking == FILTERS) TRY(borrow(call, (examples + !examples) * depth * count, &s.filters));
     TRY(in_rooms(call, convolve_share, examples * s.parts, THREADS, UNFOLDED + PRODUCT_ROOM, &s));

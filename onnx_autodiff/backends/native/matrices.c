@@ -5,8 +5,11 @@
 typedef struct { float *data; Size down, across; } Matrix;  // The strides are in elements.
 
 INLINE float *at(Matrix m, Size row, Size column) { return m.data + row * m.down + column * m.across; }
-INLINE Matrix from(Matrix m, Size row, Size column) { return (Matrix){m.data ? at(m, row, column) : 0, m.down, m.across}; }
 INLINE Matrix flipped(Matrix m) { return (Matrix){m.data, m.across, m.down}; }
+
+INLINE Matrix from(Matrix m, Size row, Size column) {
+    return (Matrix){m.data ? at(m, row, column) : 0, m.down, m.across};
+}
 
 INLINE void copy_rows(Matrix to, Matrix m, Size rows, Size columns) {
     Size whole = columns / LANES * LANES;
@@ -39,7 +42,8 @@ typedef struct { const float *row; Size rows, columns, down, column, lines_in_tu
 
 INLINE Forecast forecast(Matrix m, Size rows, Size columns, Size turns) {
     if (rows <= 0 || columns <= 0) return (Forecast){0};
-    Forecast f = m.across == 1 ? (Forecast){m.data, rows, columns, m.down} : (Forecast){m.data, columns, rows, m.across};
+    Forecast f = {m.data, rows, columns, m.down};
+    if (m.across != 1) f = (Forecast){m.data, columns, rows, m.across};
     if (f.down == f.columns) f.columns *= f.rows, f.rows = 1;
     f.lines_in_turn = parts_of(f.rows * (parts_of(f.columns, LINE) + 1), turns);
     return f;

@@ -1,7 +1,7 @@
 // One matrix product, on one thread.
 //
-// A block of the right factor is copied into narrow panels, which fit the second-level cache together. A few rows of the
-// left factor then meet each panel, and that tile of the result stays in registers.
+// A block of the right factor is copied into narrow panels, which fit the second-level cache together. A few rows of
+// the left factor then meet each panel, and that tile of the result stays in registers.
 #pragma once
 #include "matrices.c"
 
@@ -26,7 +26,8 @@ INLINE void multiply_tile(const Product *p, Size column, int rows, int vectors) 
     float *result = p->result.data + column;
     UNROLLED EACH(i, rows) left[i] = at(p->left, least(i, p->rows - 1), 0);
     UNROLLED EACH(i, rows) UNROLLED EACH(j, vectors) __builtin_prefetch(result + i * p->result.down + j * LANES, 1);
-    _Pragma("unroll 2") for (Size k = 0, along = 0; k < p->depth; k++, along += p->left.across, right += vectors * LANES)
+#pragma unroll 2
+    for (Size k = 0, along = 0; k < p->depth; k++, along += p->left.across, right += vectors * LANES)
         UNROLLED EACH(i, rows) UNROLLED EACH(j, vectors) sums[i][j] += left[i][along] * ((Vector *)right)[j];
     Product q = *p;  // The stores below cannot change a copy.
     UNROLLED EACH(i, rows) if (i < rows - 1 || i < q.rows) UNROLLED EACH(j, vectors) {
@@ -38,20 +39,21 @@ INLINE void multiply_tile(const Product *p, Size column, int rows, int vectors) 
     }
 }
 
-#define TILE(rows, vectors) case rows * 8 + vectors: if (vectors <= TILE_VECTORS) multiply_tile(p, j, rows, vectors); break;
-#define TILES(rows) TILE(rows, 1) TILE(rows, 2) TILE(rows, 3) TILE(rows, 4)
-
+// Each size of a tile gets code of its own.
 static __attribute__((noinline)) void multiply_few_rows(const Product *p, Forecast *left, Forecast *right) {
     STRIDE(j, p->columns, PANEL) {
         prefetch(left), prefetch(right);
-        switch (rounded_up(p->rows, 2) * 8 + parts_of(least(p->columns - j, PANEL), LANES)) { TILES(2) TILES(4) TILES(6) }
+        Size pairs = parts_of(p->rows, 2), vectors = parts_of(least(p->columns - j, PANEL), LANES);
+        UNROLLED for (int r = 1; r <= TILE_ROWS / 2; r++) UNROLLED for (int v = 1; v <= TILE_VECTORS; v++)
+            if (r == pairs && v == vectors) multiply_tile(p, j, 2 * r, v);
     }
 }
 
 static void fill_panels(float *panels, Product p) {
     Size stretch = p.right.across == 1 ? 8 : p.depth;  // So that memory is read in long runs
     STRIDE(k, p.depth, stretch) STRIDE(j, p.columns, PANEL) {
-        Size rows = least(stretch, p.depth - k), columns = least(PANEL, p.columns - j), pitch = rounded_up(columns, LANES);
+        Size rows = least(stretch, p.depth - k), columns = least(PANEL, p.columns - j);
+        Size pitch = rounded_up(columns, LANES);
         Matrix panel = {panels + j * p.depth + k * pitch, pitch, 1};
         // The lanes beyond the last column are computed too, and what was left in them might be slow denormals.
         if (pitch > columns) EACH(i, rows) store(at(panel, i, pitch - LANES), (Vector){0}, LANES);
@@ -67,10 +69,10 @@ static void multiply_block(Product p, Product next, float *panels) {
     fill_panels(panels, p);
     STRIDE(first, p.rows, BAND_ROWS) {
         Product now = part_of(p, first, BAND_ROWS, 0, p.columns);
-        Product then = first + BAND_ROWS < p.rows ? part_of(p, first + BAND_ROWS, BAND_ROWS, 0, p.columns) : next;
-        int is_streamed = p.left.across == 1 && p.columns <= PANEL;  // The processor itself keeps ahead of long rows.
-        Forecast left = is_streamed ? none : forecast(then.left, least(then.rows, BAND_ROWS), then.depth, tiles);
-        if (p.left.across > BAND_ROWS) {  // Distant columns would evict each other.
+        Forecast left = none;  // The processor itself keeps ahead of contiguous rows.
+        if (p.left.across > BAND_ROWS) {  // Distant columns would evict each other, so they are copied.
+            Product then = first + BAND_ROWS < p.rows ? part_of(p, first + BAND_ROWS, BAND_ROWS, 0, p.columns) : next;
+            left = forecast(then.left, least(then.rows, BAND_ROWS), then.depth, tiles);
             copy_matrix((Matrix){band, BAND_ROWS, 1}, flipped(now.left), p.depth, now.rows);
             now.left = (Matrix){band, 1, BAND_ROWS};
         }
@@ -96,7 +98,8 @@ static void multiply_part(Product whole, Size row, Size rows, Size column, Size 
     Size depth = even_share(p.depth, whole.columns <= PANEL ? DEEP : SHALLOW);
     Size width = rounded_up(even_share(p.columns, BLOCK / depth), PANEL);
     STRIDE(j, p.columns, width) STRIDE(k, p.depth + !p.depth, depth) {
-        Product next = k + depth < p.depth ? block_of(p, j, width, k + depth, depth) : block_of(p, j + width, width, 0, depth);
+        int is_last = k + depth >= p.depth;
+        Product next = block_of(p, is_last ? j + width : j, width, is_last ? 0 : k + depth, depth);
         multiply_block(block_of(p, j, width, k, depth), next, room);
     }
 }

@@ -19,19 +19,23 @@ static void multiply_one_part(void *argument, Size job, float *room) {
     multiply_part(p, job / s->across % s->down * rows, rows, job % s->across * columns, columns, room);
 }
 
-// Each part reads its rows of the left factor, and both reads and copies its columns of the right one.
+// Copying a part's columns of the right factor takes as long as 24 more rows would, and reading its rows half that.
+INLINE Size cost_of_part(const View *y, Size down, Size across) {
+    return (parts_of(y->shape[ROWS], down) + 24) * (rounded_up(parts_of(y->shape[COLUMNS], across), LANES) + 12);
+}
+
 static Status multiply_all(Call *call, Products *s) {
-    Size rows = s->views->shape[ROWS], columns = s->views->shape[COLUMNS], depth = s->views[LEFT].shape[COLUMNS];
-    Size matrices = count_matrices(s->views), work = matrices * rows * columns * (depth + STORING);
+    const View *y = s->views;
+    Size matrices = count_matrices(y), parts = 1;
+    Size work = matrices * y->shape[ROWS] * y->shape[COLUMNS] * (y[LEFT].shape[COLUMNS] + STORING);
+    if (!work) return 0;
     Size threads = least(THREADS, 1 + work / FEWEST_SHARED);
-    Size parts = matrices >= 8 * threads || matrices % threads == 0 ? 1 : threads;
+    while (matrices * parts % threads && matrices * parts < 8 * threads) parts++;  // Until the shares are about even
     s->down = parts, s->across = 1;
-    for (Size across = 2; across <= least(parts, columns / PANEL); across++) {
-        Size best = rows / s->down + 2 * columns / s->across;
-        if (parts % across == 0 && rows * across / parts + 2 * columns / across < best)
+    for (Size across = 2; across <= parts; across++)
+        if (cost_of_part(y, parts / across, across) < cost_of_part(y, s->down, s->across))
             s->down = parts / across, s->across = across;
-    }
-    return in_rooms(call, multiply_one_part, work ? matrices * parts : 0, threads, PRODUCT_ROOM, s);
+    return in_rooms(call, multiply_one_part, matrices * s->down * s->across, threads, PRODUCT_ROOM, s);
 }
 
 static Status product(Call *call, float scale, Order result, Order left, Order right, Order addend) {
@@ -42,7 +46,8 @@ static Status product(Call *call, float scale, Order result, Order left, Order r
     int fits = a->shape[COLUMNS] == b->shape[ROWS];
     ROLLED EACH(k, MOST_AXES) {
         y->shape[k] = k == COLUMNS || (k < ROWS && a->shape[k] == 1) ? b->shape[k] : a->shape[k];
-        fits &= (k >= ROWS || b->shape[k] == 1 || b->shape[k] == y->shape[k]) && (c->shape[k] == 1 || c->shape[k] == y->shape[k]);
+        fits &= k >= ROWS || b->shape[k] == 1 || b->shape[k] == y->shape[k];
+        fits &= c->shape[k] == 1 || c->shape[k] == y->shape[k];
     }
     TRY(require(fits, "the sizes of a matrix product do not fit"));
     TRY(allocate_viewed(call, y, result));

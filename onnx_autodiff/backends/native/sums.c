@@ -36,8 +36,10 @@ static void sum_share(void *argument, size_t task) {
     Size start = s.inner * part / s.parts, length = s.inner * (part + 1) / s.parts - start;
     EACH(k, count) {
         double total = 0;
-        EACH(i, s.outer) STRIDE(j, length, TERMS_IN_FLOAT)
-            total += sum_run(s.x + (i * s.kept + first + k) * s.inner + start + j, least(TERMS_IN_FLOAT, length - j), s.squares);
+        EACH(i, s.outer) STRIDE(j, length, TERMS_IN_FLOAT) {
+            const float *x = s.x + (i * s.kept + first + k) * s.inner + start + j;
+            total += sum_run(x, least(TERMS_IN_FLOAT, length - j), s.squares);
+        }
         y[k] = total;
     }
 }

@@ -3,13 +3,15 @@
 
 enum { ELEMENTS_IN_COPY = 1 << 14 };
 
-typedef struct { View views[2]; Size rows, columns, matrices_in_task, matrices; } Copies;  // The result's view is first.
+// The views are the result's and the source's. A task copies several matrices, or `rows` by `columns` of one.
+typedef struct { View views[2]; Size rows, columns, matrices_in_task, matrices; } Copies;
 
 static void copy_share(void *argument, size_t task) {
     const Copies *s = argument;
     const View *y = s->views, *x = y + 1;
     Size down = parts_of(y->shape[ROWS], s->rows), across = parts_of(y->shape[COLUMNS], s->columns);
-    Size i = task / across % down * s->rows, j = task % across * s->columns, first = task / across / down * s->matrices_in_task;
+    Size i = task / across % down * s->rows, j = task % across * s->columns;
+    Size first = task / across / down * s->matrices_in_task;
     Size rows = least(s->rows, y->shape[ROWS] - i), columns = least(s->columns, y->shape[COLUMNS] - j);
     for (Size number = first; number < least(first + s->matrices_in_task, s->matrices); number++)
         copy_matrix(from(matrix_of(y, y, number), i, j), from(matrix_of(x, y, number), i, j), rows, columns);
@@ -24,7 +26,8 @@ static Status transpose(Call *call, Order result, Order source) {
     for (int k = ROWS; k >= 0; k--) merge_axes(y, 2, k, COLUMNS);
     // The rows are along the source's nearest other axis, so that both sides are touched in long runs.
     for (int k = ROWS - 1; k >= 0; k--)
-        if (y->shape[k] > 1 && (y->shape[ROWS] == 1 || x->strides[k] < x->strides[ROWS])) swap_axes(y, k, ROWS), swap_axes(x, k, ROWS);
+        if (y->shape[k] > 1 && (y->shape[ROWS] == 1 || x->strides[k] < x->strides[ROWS]))
+            swap_axes(y, k, ROWS), swap_axes(x, k, ROWS);
     for (int k = ROWS - 1; k >= 0; k--) merge_axes(y, 2, k, ROWS);
     Size rows = y->shape[ROWS], columns = y->shape[COLUMNS];
     s.rows = rounded_up(even_share(rows, ELEMENTS_IN_COPY / least(columns, 128)), LANES);

@@ -3,7 +3,8 @@
 
 #if __AVX512F__
 #define LANES 16
-#define INTERLEAVED(k) k, k + 16, k + 1, k + 17, k + 2, k + 18, k + 3, k + 19, k + 4, k + 20, k + 5, k + 21, k + 6, k + 22, k + 7, k + 23
+#define INTERLEAVED(k) k, k + 16, k + 1, k + 17, k + 2, k + 18, k + 3, k + 19, \
+                       k + 4, k + 20, k + 5, k + 21, k + 6, k + 22, k + 7, k + 23
 #elif __AVX2__
 #define LANES 8
 #define INTERLEAVED(k) k, k + 8, k + 1, k + 9, k + 2, k + 10, k + 3, k + 11

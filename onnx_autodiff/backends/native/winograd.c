@@ -18,7 +18,8 @@ typedef struct {
 INLINE void transform(Vector square[SIDE][SIDE], Transform matrix, int from, int to) {
 #pragma clang fp contract(fast)
     Vector half[SIDE][SIDE] = {0};
-    UNROLLED EACH(j, from) UNROLLED EACH(i, to) UNROLLED EACH(k, from) if (matrix[i][k]) half[i][j] += matrix[i][k] * square[k][j];
+    UNROLLED EACH(j, from) UNROLLED EACH(i, to) UNROLLED EACH(k, from)
+        if (matrix[i][k]) half[i][j] += matrix[i][k] * square[k][j];
     UNROLLED EACH(i, to) UNROLLED EACH(j, to) {
         square[i][j] = (Vector){0};
         UNROLLED EACH(k, from) if (matrix[j][k]) square[i][j] += matrix[j][k] * half[i][k];
@@ -43,7 +44,8 @@ INLINE void transform_filters(const Winograd *s, Size channel, Transform matrix)
 }
 
 INLINE void transform_band(const Winograd s, Size band, float *pixels, Matrix points, Transform matrix) {
-    Size top = band % s.bands_in_image * TILE_SIDE - s.top, first = top < 0 ? 0 : top, end = least(top + SIDE, s.height);
+    Size top = band % s.bands_in_image * TILE_SIDE - s.top;
+    Size first = top < 0 ? 0 : top, end = least(top + SIDE, s.height);
     Matrix planes = {s.x + band / s.bands_in_image * s.channels * s.height * s.width, 1, s.height * s.width};
     copy_matrix((Matrix){pixels, s.channels, 1}, from(planes, first * s.width, 0), (end - first) * s.width, s.channels);
     EACH(tile, s.tiles_in_band) STRIDE(c, s.channels, LANES) {
@@ -51,7 +53,8 @@ INLINE void transform_band(const Winograd s, Size band, float *pixels, Matrix po
         EACH_IN_SQUARE(SIDE) {
             Size row = top + i, column = tile * TILE_SIDE - s.left + j;
             int is_inside = row >= 0 && row < s.height && column >= 0 && column < s.width;
-            square[i][j] = is_inside ? load(pixels + ((row - first) * s.width + column) * s.channels + c, LANES) : (Vector){0};
+            Size pixel = (row - first) * s.width + column;
+            square[i][j] = is_inside ? load(pixels + pixel * s.channels + c, LANES) : (Vector){0};
         }
         transform(square, matrix, SIDE, SIDE);
         EACH_IN_SQUARE(SIDE) store(at(points, i * SIDE + j, tile) + c, square[i][j], LANES);
@@ -68,7 +71,8 @@ INLINE void restore_band(const Winograd s, Size band, float *pixels, Matrix poin
             store(pixels + (i * s.columns + tile * TILE_SIDE + j) * s.count + f, square[i][j] + bias, LANES);
     }
     Matrix planes = {s.y + band / s.bands_in_image * s.count * s.rows * s.columns, s.rows * s.columns, 1};
-    copy_matrix(from(planes, 0, top * s.columns), (Matrix){pixels, 1, s.count}, s.count, least(TILE_SIDE, s.rows - top) * s.columns);
+    Size length = least(TILE_SIDE, s.rows - top) * s.columns;
+    copy_matrix(from(planes, 0, top * s.columns), (Matrix){pixels, 1, s.count}, s.count, length);
 }
 
 INLINE void filter_bands(const Winograd *s, Size task, float *room, const Transforms *t) {
@@ -82,7 +86,8 @@ INLINE void filter_bands(const Winograd *s, Size task, float *room, const Transf
         ROLLED EACH(point, (int)POINTS) {
             Matrix filters = {s->filters + point * pitch_of(s->channels, s->count), s->count, 1};
             Matrix tiles = {at(before, point, 0), s->channels, 1}, products = {at(after, point, 0), s->count, 1};
-            multiply((Product){bands * s->tiles_in_band, s->count, s->channels, tiles, filters, {0}, products, 1}, room);
+            Product p = {bands * s->tiles_in_band, s->count, s->channels, tiles, filters, {0}, products, 1};
+            multiply(p, room);
         }
         ROLLED EACH(k, bands) restore_band(*s, first + k, pixels, from(after, 0, k * s->tiles_in_band), t->results);
     }
@@ -91,7 +96,8 @@ INLINE void filter_bands(const Winograd *s, Size task, float *room, const Transf
 // The numbers of channels and of filters are multiples of 16.
 static Status winograd(Call *call, Task *filters, Job *bands, Size top, Size left, Size bottom, Size right) {
     const Tensor *x = &call->tensors[0], *w = x + 1, *bias = call->kernel->inputs > 2 ? x + 2 : 0;
-    Winograd s = {x->data, w->data, bias ? bias->data : 0, .channels = w->shape[1], w->shape[0], x->shape[2], x->shape[3], top, left};
+    Winograd s = {x->data, w->data, bias ? bias->data : 0, .top = top, .left = left};
+    s.count = w->shape[0], s.channels = w->shape[1], s.height = x->shape[2], s.width = x->shape[3];
     s.rows = top + s.height + bottom - 2, s.columns = left + s.width + right - 2;
     TRY(require(x->shape[1] == s.channels && s.rows > 0 && s.columns > 0, "an image has an unexpected size"));
     TRY(require(!bias || bias->shape[0] == s.count, "a convolution's sizes do not fit"));
