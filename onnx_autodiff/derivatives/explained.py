@@ -16,11 +16,10 @@ from onnx_autodiff.graph.scopes import (
     name_of,
     operator_name,
     required_inputs,
-    sources_of,
+    upstream,
 )
 from onnx_autodiff.graph.tensors import stored_tensor
 from onnx_autodiff.graph.traits import COPYING, DEQUANTIZERS, ELEMENTWISE, VIEWS
-from onnx_autodiff.graph.walks import closure
 from onnx_autodiff.options.transforms import GRADCAM
 from onnx_autodiff.prepare.calls import inline_calls
 from onnx_autodiff.prepare.select import Catalogue
@@ -46,8 +45,8 @@ def aim(program: Program) -> Explained:
     inline_calls(model, keeps=lambda node: operator_name(node) in program.rules)
     catalogue = Catalogue(model)
     scores = _scores(catalogue, list(options["of"]))
-    upstream = closure([scores], sources_of)
-    data = [value for value in required_inputs(model.graph) if value in upstream]
+    earlier = upstream([scores])
+    data = [value for value in required_inputs(model.graph) if value in earlier]
     embeddings = {ids: found for ids in data if not facts_of(ids).is_float and (found := _embedding(ids, model))}
     words = sorted(embeddings, key=lambda ids: embeddings[ids][0])[-1:]  # The others number segments or positions.
     chosen = catalogue.select_all("--wrt", options["wrt"], data) or [
@@ -71,7 +70,7 @@ def aim(program: Program) -> Explained:
     ]
     if options["method"] == GRADCAM:
         layer = _feature_map(
-            chosen[0], catalogue, options["layer"], [n for n in model.graph if n.outputs[0] in upstream]
+            chosen[0], catalogue, options["layer"], [n for n in model.graph if n.outputs[0] in earlier]
         )
         places, notes = {chosen[0]: layer}, [notes[0], f"The feature map is '{layer.name}'."]
     options["wrt"], options["of"] = [name_of(value) for value in places.values()], [name_of(scores)]

@@ -21,12 +21,11 @@ from onnx_autodiff.graph.scopes import (
     downstream,
     is_used,
     name_of,
-    sources_of,
+    upstream,
     value_names,
     values_by_name,
 )
 from onnx_autodiff.graph.traits import SHAPE_READERS, VIEWS
-from onnx_autodiff.graph.walks import closure
 from onnx_autodiff.options.strategy import Strategy
 from onnx_autodiff.passes.dce import erase_dead_code
 from onnx_autodiff.passes.declare import declare
@@ -70,7 +69,7 @@ def _handed_over(
     fed = [value for value in graph.inputs if state.is_data(value, whole) or value.is_initializer()]
     varying = downstream([*fed, *(y for node in graph if is_random(node, whole) for y in node.outputs)], graph) - later
     outputs = [value for value in graph.outputs if value.name not in gradients]
-    needed, decisive = {value.producer() for value in closure(outputs, sources_of)}, decisive_values(graph, whole)
+    needed, decisive = {value.producer() for value in upstream(outputs)}, decisive_values(graph, whole)
 
     def is_handed(value: ir.Value) -> bool:
         if value not in varying or (node := value.producer()) is None:
@@ -82,7 +81,7 @@ def _handed_over(
         return any(y in decisive for y in node.outputs) or (strategy.saves and node.op_type not in VIEWS)
 
     results = (value for value in graph.outputs if value.name in gradients)
-    read = closure(results, lambda value: () if is_handed(value) else sources_of(value))
+    read = upstream(results, is_handed)
     return [value for value in defined_in(graph) if value in read and is_handed(value)]
 
 

@@ -144,6 +144,19 @@ def sources_of(value: ir.Value) -> list[ir.Value]:
     return reads(node) if (node := value.producer()) else []
 
 
+def upstream(values: Iterable[ir.Value], is_given: Callable[[ir.Value], bool] | None = None) -> dict[ir.Value, None]:
+    """`values` and all that they are computed from, back to those that are given."""
+    seen: set[ir.Node] = set()
+
+    def new_sources(value: ir.Value) -> list[ir.Value]:
+        if (node := value.producer()) is None or node in seen or (is_given and is_given(value)):
+            return []
+        seen.add(node)  # An If may have thousands of outputs, and reading it walks its branches.
+        return reads(node)
+
+    return closure(values, new_sources)
+
+
 def downstream(values: Iterable[ir.Value], nodes: Iterable[ir.Node]) -> set[ir.Value]:
     """`values`, and all that these nodes, which are in order, compute from them."""
     found = set(values)

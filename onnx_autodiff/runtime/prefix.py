@@ -21,12 +21,11 @@ from onnx_autodiff.graph.scopes import (
     name_of,
     required_inputs,
     run_by,
-    sources_of,
+    upstream,
     values_by_name,
 )
 from onnx_autodiff.graph.tensors import Array
 from onnx_autodiff.graph.traits import COSTLY_WORDS, SHAPE_READERS
-from onnx_autodiff.graph.walks import closure
 from onnx_autodiff.independence.analysis import layouts_in
 from onnx_autodiff.independence.layout import Along
 from onnx_autodiff.passes.dce import erase_dead_code
@@ -62,7 +61,7 @@ class Prefix:
         data = {x for x in inputs if x.name in signature.data and not (examples and x.name in examples.merged)}
         random = [value for node in graph if any(map(draws, run_by(node, step))) for value in node.outputs]
         steady = downstream(data, graph) - downstream([*(x for x in inputs if x not in data), *random], graph)
-        needed = closure([values_by_name(graph)[signature.loss]], sources_of)
+        needed = upstream([values_by_name(graph)[signature.loss]])
         products = [node.outputs[0] for node in graph if any(word in node.op_type for word in COSTLY_WORDS)]
         products = [value for value in products if value in needed]
 
@@ -76,7 +75,7 @@ class Prefix:
         axes = {} if examples is None else _axes_of_examples(raised_copy(step), examples)
         if examples is not None:
             kept = {value for value in kept & downstream(products, graph) if value.name in axes}
-        rest = closure(graph.outputs, lambda value: () if value in kept else sources_of(value))
+        rest = upstream(graph.outputs, kept.__contains__)
         ends = [name_of(value) for value in defined_in(graph) if value in rest and value in kept]
         if not is_worthwhile({value for value in products if value not in rest or value in kept}):
             return None
