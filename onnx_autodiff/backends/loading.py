@@ -26,8 +26,7 @@ _MANY_LEVELS, _GROWTH_AS_FLOATS = 1 << 29, 8  # In bytes
 
 
 def load_consuming(model: ir.Model, runtime: Runtime) -> Session:
-    if any(transform.options.get("lora") for transform in manifest.read(model)):  # Adapters are chosen to save memory.
-        leave_matrices_unpacked(model)
+    spare_memory_if_adapted(model)
     with tempfile.TemporaryDirectory(prefix="onnx-autodiff-", ignore_cleanup_errors=True) as scratch:
         try:
             _move_to_disk(model, path := Path(scratch, "model.onnx"))
@@ -38,6 +37,12 @@ def load_consuming(model: ir.Model, runtime: Runtime) -> Session:
             raise FileError(f"cannot write in {scratch}: {error.strerror}. Set TMPDIR to another place.") from error
         except RunError as error:
             raise UsageError(f"{runtime.provider.name} cannot load the step model: {error}.") from error
+
+
+def spare_memory_if_adapted(model: ir.Model) -> None:
+    """That is what adapters are chosen for."""
+    if any(transform.options.get("lora") for transform in manifest.read(model)):
+        leave_matrices_unpacked(model)
 
 
 def leave_matrices_unpacked(model: ir.Model) -> None:

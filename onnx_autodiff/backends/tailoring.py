@@ -7,7 +7,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from onnx_autodiff.backends.blocked import block_convolutions
-from onnx_autodiff.backends.loading import load_consuming
+from onnx_autodiff.backends.loading import load_consuming, spare_memory_if_adapted
 from onnx_autodiff.backends.native.operators import with_kernels
 from onnx_autodiff.backends.session import Runtime, Session
 from onnx_autodiff.backends.update import Update
@@ -16,6 +16,7 @@ from onnx_autodiff.prepare.pipeline import add_facts
 
 def load_tailored(model: ir.Model, runtime: Runtime, update: Update | None = None) -> tuple[Session, set[str]]:
     """It consumes `model`. Also returns the kinds of work that were compiled."""
+    spare_memory_if_adapted(model)
     add_facts(model)
     given = [kernel] if update and (kernel := update.kernel()) else []
     with with_kernels(model, given, runtime.most_threads) as (kinds, libraries):

@@ -12,8 +12,7 @@ from onnx_autodiff.backends.native.update import update_kernel
 from onnx_autodiff.backends.session import Buffers, Runtime
 from onnx_autodiff.graph.edit import copy_nodes
 from onnx_autodiff.graph.marks import PRODUCT
-from onnx_autodiff.graph.scopes import input_of, made_by, name_of, sources_of
-from onnx_autodiff.graph.walks import closure
+from onnx_autodiff.graph.scopes import input_of, made_by, name_of, upstream
 from onnx_autodiff.passes.dce import erase_dead_code
 
 APPLIES = "onnx_autodiff.applies_update"
@@ -29,8 +28,8 @@ class Update:
         graph, self._following, self._runtime = step.graph, following, runtime
         results = [value for value in graph.outputs if value.name in following.values()]
         others = [value for value in graph.outputs if value.name not in following.values()]
-        earlier = {value for value in closure(others, sources_of) if not _is_made_again(value)}
-        needed = closure(results, lambda value: () if value in earlier else sources_of(value))
+        earlier = {value for value in upstream(others) if not _is_made_again(value)}
+        needed = upstream(results, earlier.__contains__)
         taken = [value for value in needed if value in earlier or value.producer() is None]
         copies = {value: ir.Value(name=value.name) for value in taken}
         inputs, makers = list(copies.values()), {value.producer() for value in needed if value not in copies}
@@ -61,7 +60,8 @@ class Update:
     def _loaded(self, buffers: Buffers) -> Callable[[Buffers], None]:
         for value in self._model.graph.inputs:
             buffer = buffers[name_of(value)]
-            value.type, value.shape = ir.TensorType(ir.DataType(buffer.element_type())), ir.Shape(buffer.shape())
+            value.type = ir.TensorType(ir.DataType(buffer.element_type()))
+            value.shape = None if value.name in self.handed else ir.Shape(buffer.shape())  # A rank may vary.
         session = load_consuming(self._model, self._runtime)
         results = {output: buffers[name] for name, output in self._following.items()}
         return lambda buffers: session.run_bound(session.bind(buffers, results), {})

@@ -7,6 +7,7 @@ import onnx_autodiff as ad
 from onnx_autodiff.backends import state as states
 from onnx_autodiff.backends.native import compiler
 from tests.support.models import parse, random, session
+from tests.training.loop import Steps
 
 NETWORK = """g (float[n, 6] x) => (float[n, 3] y, float[n, 3] unread) {
     h = MatMul(x, w)  a = BatchNormalization(h, scale, bias, mean, variance)  t = Tanh(a)  z = MatMul(t, v)
@@ -80,3 +81,25 @@ def test_the_graph_runs_if_compiling_fails(monkeypatch):
     plain = ad.fit(step, data, state=ad.initial_state(step, source=source))
     assert "update" in fast.compiled and plain.compiled == []
     np.testing.assert_array_equal(fast.state["w"], plain.state["w"])
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "lamb"])
+def test_a_gradient_whose_size_the_graph_does_not_show(optimizer, kind):
+    text = """g (float[n, 6] x) => (float[n, 3] y) <int64[1] zero = {0}> {
+        count = Shape<end = 1>(x)  rows = Slice(table, zero, count)  h = Add(x, rows)  y = MatMul(h, w) }"""
+    source = parse(text, table=random(20, 6), w=random(6, 3))
+    assert_follows_the_graph(source, {"optimizer": optimizer, "wrt": ["table", "w"]}, kind)
+
+
+def test_a_gradient_whose_rank_depends_on_the_batch(kind):
+    text = """g (float[n, 6, 1] x) => (float y) {
+        h = Squeeze(x)  p = MatMul(h, w)  s = Add(p, b)  y = ReduceSumSquare<keepdims = 0>(s) }"""
+    source = parse(text, w=random(6, 3), b=random(3))
+    steps = Steps(source, loss="mean", optimizer="adamw")
+    trainer = ad.Trainer(steps.model, steps.state)
+    for count in (4, 1, 4):
+        assert trainer.step({"x": random(count, 6, 1)}, 0.1) == pytest.approx(
+            steps(0.1, x=random(count, 6, 1))["loss"], 1e-5
+        )
+    np.testing.assert_allclose(trainer.state["b"], steps.state["b"], 1e-5)
+    assert ("update" in trainer._stepper.state.compiled) == (kind != "graph")

@@ -42,8 +42,11 @@ def is_small(value: ir.Value) -> bool:
     return shape is not None and math.prod(shape) <= MAX_CONTENT
 
 
-def has_port(value: ir.Value) -> bool:
-    """Whether a kernel can take or give it."""
+def is_numeric(value: ir.Value) -> bool:
     facts = facts_of(value)
-    is_tensor = facts.kind is Kind.TENSOR and facts.dtype not in (ir.DataType.UNDEFINED, ir.DataType.STRING)
-    return is_tensor and facts.rank is not None and facts.rank <= MOST_AXES
+    return facts.kind is Kind.TENSOR and facts.dtype not in (ir.DataType.UNDEFINED, ir.DataType.STRING)
+
+
+def has_port(value: ir.Value) -> bool:
+    """Whether a kernel can work along its axes."""
+    return is_numeric(value) and (rank := facts_of(value).rank) is not None and rank <= MOST_AXES

@@ -61,7 +61,7 @@ INLINE Size rounded_up(Size n, Size unit) { return parts_of(n, unit) * unit; }
 INLINE Size even_share(Size total, Size most) { return total ? parts_of(total, parts_of(total, most)) : 1; }
 
 typedef struct { void *data; size_t rank; Size shape[MOST_AXES]; } Tensor;
-typedef struct { int type, bytes, rank; } Port;
+typedef struct { int type, bytes, rank; } Port;  // The rank is -1 if any will do.
 typedef struct Call Call;
 
 typedef struct {
@@ -90,7 +90,8 @@ static Status read_input(Call *call, int index, Tensor *x) {
     ORT(GetDimensionsCount, facts, &x->rank);
     ORT(GetDimensions, facts, x->shape, x->rank < MOST_AXES ? x->rank : MOST_AXES);
     ORT(ReleaseTensorTypeAndShapeInfo, facts);
-    return require(x->rank == call->kernel->ports[index].rank, "a value has another rank than its graph implies");
+    int rank = call->kernel->ports[index].rank;
+    return require(x->rank <= MOST_AXES && (rank < 0 || x->rank == rank), "a value has an unexpected rank");
 }
 
 static Status allocate(Call *call, int output, size_t rank, const Size *shape) {

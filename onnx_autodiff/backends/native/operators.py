@@ -70,7 +70,7 @@ def _kernels(model: ir.Model) -> list[Kernel]:
 def _entry(kernel: Kernel) -> tuple[str, str]:
     """Its source, and the rest of its entry in the table of kernels. Kernels that agree in these share their code."""
     facts = map(facts_of, (*kernel.inputs, *kernel.outputs))
-    ports = ", ".join(f"{{{int(f.dtype)}, {int(f.dtype.itemsize)}, {f.rank}}}" for f in facts)
+    ports = ", ".join(f"{{{int(f.dtype)}, {int(f.dtype.itemsize)}, {-1 if f.rank is None else f.rank}}}" for f in facts)
     return kernel.source, f"{len(kernel.inputs)}, {len(kernel.outputs)}, (const Port[]){{{ports}}}"
 
 

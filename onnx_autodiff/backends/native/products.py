@@ -11,6 +11,7 @@ from onnx_autodiff.backends.native.strides import PRODUCTS, View, is_plain, orde
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.graph.marks import is_ours
 from onnx_autodiff.graph.scopes import behind, made_by, operator_name
+from onnx_autodiff.graph.tensors import stored_tensor
 from onnx_autodiff.graph.traits import DEQUANTIZERS, REARRANGING
 from onnx_autodiff.shapes.facts import facts_of
 
@@ -24,9 +25,10 @@ def product(n: Call) -> Kernel | None:
     y = n.output.value
     if not all(map(is_plain, (a, b, *addends, y))) or min(facts_of(x).rank or 0 for x in (a, b)) < 2:
         return None
-    # onnxruntime has kernels of its own for a quantized factor, and for a vector.
+    # onnxruntime packs a constant only once, and has kernels of its own for a quantized factor and for a vector.
+    is_constant = stored_tensor(right := behind(b, REARRANGING)) is not None and not right.is_graph_input()
     is_quantized = any(made_by(behind(x, REARRANGING), *DEQUANTIZERS) for x in (a, b))
-    if is_quantized or 1 in (n.output.shape or ())[-2:] or n.float("beta", 1) != 1:
+    if is_constant or is_quantized or 1 in (n.output.shape or ())[-2:] or n.float("beta", 1) != 1:
         return None
     factors = [_factor(n, a, "transA"), _factor(n, b, "transB")]
     nodes, result = [n.node], View.of(y)

@@ -11,19 +11,14 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_autodiff.backends.native.formulas import c_type, formula, literal, result_type
-from onnx_autodiff.backends.native.kernel import Kernel, has_port
+from onnx_autodiff.backends.native.kernel import MOST_AXES, Kernel, is_numeric
 from onnx_autodiff.errors import Unsupported
 from onnx_autodiff.graph.edit import graph_of
 from onnx_autodiff.graph.scopes import input_of, name_of, operator_name, producer_of
 from onnx_autodiff.graph.tensors import read, stored_tensor
-from onnx_autodiff.shapes.facts import facts_of
+from onnx_autodiff.shapes.facts import Facts, facts_of
 
 _OPERAND = re.compile(r"\b[st]\d+\b")  # A scalar, or a tensor
-
-
-class _Operand(NamedTuple):
-    dtype: ir.DataType
-    size: int
 
 
 class _Term(NamedTuple):
@@ -31,7 +26,7 @@ class _Term(NamedTuple):
 
     text: str
     dtype: ir.DataType
-    size: int
+    size: int | None  # A gradient's may be unknown until it meets its weight.
 
 
 def update_kernel(
@@ -43,35 +38,35 @@ def update_kernel(
     """
     awaited = [value for value in graph_of(last).outputs if value not in last.outputs]
     inputs = list(dict.fromkeys([input_of(last), *operands, *awaited]))
-    shapes = {value: facts_of(value).static_shape for value in operands}
-    known = {
-        name_of(value): _Operand(facts_of(value).dtype, math.prod(shape))
-        for value, shape in shapes.items()
-        if shape is not None
-    }
-    if len(known) < len(operands) or not all(map(has_port, inputs)):
+    if not all(is_numeric(x) and (facts_of(x).rank or 0) <= MOST_AXES for x in inputs):
         return None
     try:
-        writer, outputs = _Writer(known), {value.name: value for value in graph.outputs}
+        writer, outputs = _Writer({name_of(x): facts_of(x) for x in operands}), {y.name: y for y in graph.outputs}
         writer.store({name: writer.term(outputs[output]) for name, output in following.items()})
     except Unsupported:
         return None
-    divisible = 0 if writer.sums_a_tensor else sum(known[name].size for name in following)
+    if len(writer.sizes) < len(operands):
+        return None
+    sizes = [writer.sizes[name_of(value)] for value in operands]
+    divisible = 0 if writer.sums_a_tensor else sum(writer.sizes[name] for name in following)
     source = f"""{writer.source()}
         static Status SELF(Call *call) {{
-            static const Size sizes[] = {{{", ".join(str(operand.size) for operand in known.values())}}};
-            return update(call, SELF_replace, sizes, {len(known)}, {divisible});
+            static const Size sizes[] = {{{", ".join(map(str, sizes))}}};
+            return update(call, SELF_replace, sizes, {len(sizes)}, {divisible});
         }}"""
     return Kernel("update", [last], inputs, last.outputs, source)
 
 
 class _Writer:
-    def __init__(self, operands: Mapping[str, _Operand]) -> None:
+    def __init__(self, operands: Mapping[str, Facts]) -> None:
         self._operands, self._pointers = operands, {name: f"t{index}" for index, name in enumerate(operands)}
         self._declared = {self._pointers[name]: f"{c_type(x.dtype)} *restrict" for name, x in operands.items()}
         self._lines = [f"{self._declared[name]} {name} = operands[{name[1:]}];" for name in self._declared]
+        self._names = list(operands)
         self._scalars: dict[tuple[str, str], str] = {}
         self._loops: dict[str, str] = {}  # Weights that are updated alike share one.
+        shapes = {name: x.static_shape for name, x in operands.items()}
+        self.sizes = {name: math.prod(shape) for name, shape in shapes.items() if shape is not None}
         self.sums_a_tensor = False
         self.term = functools.cache(self._term)
 
@@ -85,7 +80,7 @@ class _Writer:
         """Results that read a common tensor share a loop, so that none meets an element that another has replaced."""
         groups: list[tuple[set[str], dict[str, _Term]]] = []
         for name, term in results.items():
-            if term.size != self._operands[name].size:
+            if term.size is None or term.size != self.sizes.get(name):
                 raise Unsupported(f"'{name}' changes its size")
             if term.size == 1:
                 self._lines.append(f"if (parts == 1 || part == parts) *{self._pointers[name]} = {term.text};")
@@ -103,8 +98,8 @@ class _Writer:
 
     def _term(self, value: ir.Value) -> _Term:
         if (name := name_of(value)) in self._operands and value.is_graph_input():
-            operand = self._operands[name]
-            return self._made(f"{self._pointers[name]}[{'i' if operand.size != 1 else 0}]", *operand)
+            size = self.sizes.get(name)
+            return self._made(f"{self._pointers[name]}[{'i' if size != 1 else 0}]", self._operands[name].dtype, size)
         if (tensor := stored_tensor(value)) is not None and tensor.size == 1:
             return self._made(literal(read(tensor).item()), tensor.dtype, 1)
         node = producer_of(value)
@@ -119,12 +114,12 @@ class _Writer:
             (x,), self.sums_a_tensor = terms, True
             return self._made(self._loop(f"double x = {x.text}; total += x * x;", x.size), x.dtype, 1)
         sizes = {term.size for term in terms} - {1}
-        if len(sizes) > 1 or not terms:
+        if len(sizes := sizes - {None} or sizes) > 1 or not terms:
             raise Unsupported(f"its {operator} is not elementwise")
         text = formula(operator, [term.text for term in terms], terms[-1].dtype)
-        return self._made(text, result_type(node, terms[-1].dtype), min(sizes, default=1))
+        return self._made(text, result_type(node, terms[-1].dtype), next(iter(sizes), 1))
 
-    def _made(self, text: str, dtype: ir.DataType, size: int) -> _Term:
+    def _made(self, text: str, dtype: ir.DataType, size: int | None) -> _Term:
         own = c_type(dtype)
         if size != 1:
             return _Term(f"({own})({text})", dtype, size)
@@ -134,9 +129,12 @@ class _Writer:
             self._lines.append(f"{own} {name} = {text};")
         return _Term(self._scalars[own, text], dtype, 1)
 
-    def _loop(self, body: str, size: int) -> str:
+    def _loop(self, body: str, size: int | None) -> str:
         """A call that runs `body` for each `i`, and gives what that added to `total`."""
         parameters = {name: f"x{index}" for index, name in enumerate(dict.fromkeys(_OPERAND.findall(body)))}
+        tensors = [self._names[int(pointer[1:])] for pointer in parameters if pointer[0] == "t"]
+        if size is None or any(self.sizes.setdefault(name, size) != size for name in tensors):
+            raise Unsupported("the size of a gradient is unknown")
         declared = ", ".join(
             ["long long n, int part, int parts", *(f"{self._declared[name]} {own}" for name, own in parameters.items())]
         )

@@ -48,7 +48,8 @@ def dense(n: Call) -> Kernel | None:
     product = marked_product(n.node) or _as_product(n)
     if product is None or not (product.is_dense and IS_TUNED) or (windows := _windows(product.axes)) is None:
         return None
-    if math.prod(a.kernel * a.count for a in product.axes) > _MOST_UNFOLDED or not _takes_images(product):
+    pixels, taps = math.prod(a.count for a in product.axes), math.prod(a.kernel for a in product.axes)
+    if pixels == 1 or pixels * taps > _MOST_UNFOLDED or not _takes_images(product):
         return None
     is_unfolding, bias = product.lacking is not Factor.INPUT, [x.value for x in n.inputs[2:]]
     source = f"""
