@@ -103,3 +103,14 @@ def test_a_gradient_whose_rank_depends_on_the_batch(kind):
         )
     np.testing.assert_allclose(trainer.state["b"], steps.state["b"], 1e-5)
     assert ("update" in trainer._stepper.state.compiled) == (kind != "graph")
+
+
+def test_a_gradient_that_is_another_weight_is_read_before_that_changes(kind):
+    text = """g (float[n] x) => (float y) {
+        p = Mul(a, b)  s = ReduceSum<keepdims = 0>(p)  t = ReduceSum<keepdims = 0>(x)  y = Add(s, t) }"""
+    a, b = random(99), random(99, seed=1)
+    source = parse(text, a=a, b=b)
+    step = ad.grad(source, loss="sum", optimizer="sgd", wrt=["a", "b"])
+    trainer = ad.Trainer(step, ad.initial_state(step, source))
+    trainer.step({"x": random(3)}, 0.5)
+    np.testing.assert_array_equal([trainer.state["a"], trainer.state["b"]], [a - b / 2, b - a / 2])
