@@ -281,7 +281,10 @@ def test_a_resumed_run_ends_with_the_same_bytes(tmp_path):
     for epochs in (1, 2):
         resumed = ad.fit(step, DATA, epochs=epochs, output=tmp_path / "out", resume=True, **options)
     unbroken = ad.fit(step, DATA, epochs=2, **options)
-    assert {"elementwise", "scatters", "sums", "transposes", "update", "windows"} <= set(unbroken.compiled)
+    on_x86_only = ["convolutions", "products"] * kernel.IS_TUNED
+    assert unbroken.compiled == sorted(
+        ["elementwise", "scatters", "sums", "transposes", "update", "windows", *on_x86_only]
+    )
     assert {name: x.tobytes() for name, x in resumed.state.items()} == {
         n: x.tobytes() for n, x in unbroken.state.items()
     }
