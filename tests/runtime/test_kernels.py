@@ -92,6 +92,51 @@ def test_any_size_may_be_one_or_none():
         tailored(BROADCASTING, "elementwise").run(feeds(0) | {"other": random(7, 1, 7), "x": random(3, 1, 3)})
 
 
+def remaining_operators(model):
+    add_facts(model := working_copy(model))
+    with with_kernels(model, [], 2):
+        return {node.op_type for node in model.graph if not node.domain}
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_a_loop_reads_and_writes_pieces_in_place(axis):
+    shape = ["m", "n", 20]
+    shape[axis] = 80
+    text = f"""g (float[{", ".join(map(str, shape))}] x) => (y, spare) {{
+        unread, a, b = Split<axis = {axis}>(x, sizes)  c = Slice(x, start, end, axis)
+        sum = Add(a, c)  spare = Mul(sum, b)  minus = Neg(sum)  y = Concat<axis = {axis}>(minus, b, sum, minus) }}"""
+    arrays = (random(*({"m": m, "n": n}.get(size, size) for size in shape)) for m, n in ((1, 1), (0, 3), (31, 47)))
+    model = parse(text, sizes=np.int64([16, 32, 32]), start=np.int64([-40]), end=np.int64([72]), axis=np.int64([axis]))
+    assert_alike(model, "elementwise", *({"x": x} for x in arrays))
+    assert remaining_operators(model) == set()
+
+
+@pytest.mark.parametrize(
+    ("cut", "remaining"),
+    [
+        ("a = Slice(x, zero, far, one, two)  b = Neg(a)  y = Abs(b)", "Slice"),
+        ("a = Slice(x, two, far, zero)  b = Neg(a)  y = Abs(b)", "Slice"),
+        ("a = Slice(x, zero, two, one)  b = Neg(a)  y = Abs(b)", "Slice"),
+        ("a = Neg(x)  b = Abs(a)  c = Slice(b, two, far, one)  y = Concat<axis = 1>(b, c)", "Concat"),
+        (f"a = Neg(x)  b = Abs(a)  y = Concat<axis = 1>({', '.join('b' * 30)})", "Concat"),
+    ],
+)
+def test_other_pieces_are_copied(cut, remaining):
+    text = f"g (float[n, 64] x) => (y) {{ {cut} }}"
+    model = parse(text, **{name: np.int64([k]) for name, k in {"zero": 0, "one": 1, "two": 2, "far": 99}.items()})
+    assert_alike(model, "elementwise", {"x": random(5, 64)})
+    assert remaining in remaining_operators(model)
+
+
+def test_a_repeated_kernel_runs_once():
+    text = """g (float[n, 99] x) => (y, b) {
+        a = Transpose(x)  b = Transpose(x)  c = Transpose(x)  y = Concat<axis = 1>(a, b, c) }"""
+    assert_alike(model := parse(text), "transposes", {"x": random(5, 99)})
+    add_facts(model := working_copy(model))
+    with with_kernels(model, [], 2):
+        assert [y.name for node in model.graph for y in node.outputs] == ["a", "b", "y"]
+
+
 def test_sizes_are_read_as_an_old_opset_means_them():
     text = """g (float[n, 9, 9] x) => (a, y) {
         m = ReduceMean<axes = [1], keepdims = 0>(x)  a = Neg(m)  u = Unsqueeze<axes = [1]>(a)

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnx_autodiff.backends.native import elementwise, products, scatters, sums, windows, winograd
+from onnx_autodiff.backends.native import fusion, products, scatters, sums, windows, winograd
 from onnx_autodiff.backends.native.compiler import compiled, compiler
 from onnx_autodiff.backends.native.kernel import Kernel
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.errors import Unsupported
-from onnx_autodiff.graph.edit import erase, graph_of, orphan
-from onnx_autodiff.graph.scopes import downstream, nested, sources_of
+from onnx_autodiff.graph.edit import erase, graph_of, orphan, redirect
+from onnx_autodiff.graph.scopes import all_nodes, downstream, nested, sources_of
 from onnx_autodiff.graph.walks import closure
 from onnx_autodiff.passes.dce import erase_dead_code
 from onnx_autodiff.passes.declare import declare
@@ -46,6 +46,7 @@ def with_kernels(model: ir.Model, given: Sequence[Kernel], threads: int) -> Iter
             _install(kernel, names[_entry(kernel)])
         if kernels:
             model.opset_imports[_DOMAIN] = 1
+            _share_repeats(model)
             erase_dead_code(model)
         yield {kernel.kind for kernel in kernels}, libraries
 
@@ -64,7 +65,7 @@ def _kernels(model: ir.Model) -> list[Kernel]:
     alive = closure([y for graph in graphs for y in graph.outputs], sources)
     singles = dict.fromkeys(kernel for value, kernel in taken.items() if value in alive)
     free = {value for value in alive if value in varying and value not in taken}
-    return [*singles, *(kernel for graph in graphs for kernel in elementwise.fused(graph, free))]
+    return [*singles, *(kernel for graph in graphs for kernel in fusion.fused(graph, free))]
 
 
 def _entry(kernel: Kernel) -> tuple[str, str]:
@@ -97,3 +98,13 @@ def _install(kernel: Kernel, name: str) -> None:
         erase(replaced)
     for value in kernel.outputs:
         declare(value)
+
+
+def _share_repeats(model: ir.Model) -> None:
+    """onnxruntime does that only for its own operators."""
+    firsts: dict[object, ir.Node] = {}
+    for node in (node for node in all_nodes(model) if node.domain == _DOMAIN):
+        first = firsts.setdefault((node.graph, node.op_type, *node.inputs), node)
+        if first is not node and not any(y.is_graph_output() for y in node.outputs):
+            for repeat, y in zip(node.outputs, first.outputs):
+                redirect(repeat, y)
