@@ -23,10 +23,7 @@ from onnx_autodiff.graph.traits import VIEWS
 Readers = Mapping[ir.Value, Sequence[ir.Node]]
 
 _MOST_NODES = 64
-_SLOW = (
-    "Where",
-    "Pow",
-)  # Each is worth a loop of its own. onnxruntime's branches on each element, or takes one thread.
+_SLOW = ("Where", "Pow")  # Worth a loop even alone. onnxruntime branches on each element, or takes one thread.
 
 
 def fused(graph: ir.Graph, varying: Container[ir.Value]) -> Iterator[Kernel]:

@@ -25,7 +25,10 @@ INLINE void multiply_tile(const Product *p, Size column, int rows, int vectors) 
     const float *left[TILE_ROWS], *right = p->right.data + column * p->depth;
     float *result = p->result.data + column;
     UNROLLED EACH(i, rows) left[i] = at(p->left, least(i, p->rows - 1), 0);
-    UNROLLED EACH(i, rows) UNROLLED EACH(j, vectors) __builtin_prefetch(result + i * p->result.down + j * LANES, 1);
+    UNROLLED EACH(i, rows) UNROLLED EACH(j, vectors) {
+        __builtin_prefetch(result + i * p->result.down + j * LANES, 1);
+        if (p->addend.data) __builtin_prefetch(at(p->addend, i, column + j * LANES));
+    }
 #pragma unroll 2
     for (Size k = 0, along = 0; k < p->depth; k++, along += p->left.across, right += vectors * LANES)
         UNROLLED EACH(i, rows) UNROLLED EACH(j, vectors) sums[i][j] += left[i][along] * ((Vector *)right)[j];
@@ -49,6 +52,11 @@ static __attribute__((noinline)) void multiply_few_rows(const Product *p, Foreca
     }
 }
 
+// Whether the right factor needs no copy, as the state of a recurrent layer may not.
+INLINE int is_panel(Product p) {
+    return p.right.across == 1 && p.right.down == p.columns && p.columns <= PANEL && p.columns % LANES == 0;
+}
+
 static void fill_panels(float *panels, Product p) {
     Size stretch = p.right.across == 1 ? 8 : p.depth;  // So that memory is read in long runs
     STRIDE(k, p.depth, stretch) STRIDE(j, p.columns, PANEL) {
@@ -66,7 +74,8 @@ static void multiply_block(Product p, Product next, float *panels) {
     float *band = panels + rounded_up(p.columns, LANES) * p.depth;
     Size tiles = BAND_ROWS / TILE_ROWS * parts_of(p.columns, PANEL), late = least(p.rows, FORECAST_ROWS);
     Forecast right = forecast(next.right, next.depth, next.columns, parts_of(tiles * late, BAND_ROWS)), none = {0};
-    fill_panels(panels, p);
+    if (is_panel(p)) panels = p.right.data;
+    else fill_panels(panels, p);
     STRIDE(first, p.rows, BAND_ROWS) {
         Product now = part_of(p, first, BAND_ROWS, 0, p.columns);
         Forecast left = none;  // The processor itself keeps ahead of contiguous rows.
