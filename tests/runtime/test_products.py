@@ -15,7 +15,8 @@ from tests.support.models import parse, random
 EDGES = [1, 2, 5, 6, 7, 16, 17, 33, 64, 65, 97, 130, 300]  # Around the sizes of vectors, tiles, panels and bands
 
 GEMMS = """g (float[m, k] a, float[k, m] at, float[k, n] b, float[n, k] bt, float[n] row, float[m, 1] column,
-        float[m, n] whole, float one) => (p, q, r, s, t) {
+        float[m, n] whole, float one) => (p, q, r, s, t, layer) {
+    layer = Gemm<transB = 1>(a, bt, row)
     p = Gemm(a, b, row)  q = Gemm<transA = 1, alpha = -0.5>(at, b, column)  r = Gemm<transB = 1>(a, bt, whole)
     s = Gemm<transA = 1, transB = 1>(at, bt, one)  u = MatMul(a, b)  t = Transpose(u) }"""
 

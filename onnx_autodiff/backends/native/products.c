@@ -3,6 +3,7 @@
 #include "strides.c"
 
 enum { FEWEST_SHARED = 1 << 19, STORING = 8 };  // In multiplications: what it costs to share work, or to store a sum
+enum { FEW_ROWS = 64, MOST_TURNED = 8192 };
 enum { LEFT = 1, RIGHT, ADDEND };  // Among the views, after the result
 
 // Each of the matrices is divided into `down` times `across` parts.
@@ -38,6 +39,32 @@ static Status multiply_all(Call *call, Products *s) {
     return in_rooms(call, multiply_one_part, matrices * s->down * s->across, threads, PRODUCT_ROOM, s);
 }
 
+// To the transposed product
+static void turn(View *y) {
+    View left = y[LEFT];
+    y[LEFT] = y[RIGHT], y[RIGHT] = left;
+    ROLLED EACH(k, 4) swap_axes(y + k, ROWS, COLUMNS);
+}
+
+// A few rows meet the columns of a large factor, as on a small batch. The result is then the cheaper to transpose.
+static int is_faster_turned(const View *y) {
+    Size rows = y->shape[ROWS], columns = y->shape[COLUMNS];
+    int is_flat = count_matrices(y) == 1 && LANES / 2 <= rows && rows <= FEW_ROWS && FEW_ROWS < columns;
+    return is_flat && columns <= MOST_TURNED && y[RIGHT].strides[COLUMNS] > 1 && !y[ADDEND].strides[ROWS];
+}
+
+static Status multiply_turned(Call *call, Products *s) {
+    View *y = s->views;
+    Matrix result = matrix_of(y, y, 0);
+    Size rows = y->shape[ROWS], columns = y->shape[COLUMNS];
+    turn(y);
+    y->strides[ROWS] = rows, y->strides[COLUMNS] = 1;
+    TRY(borrow(call, rows * columns, &y->data));
+    TRY(multiply_all(call, s));
+    copy_matrix(result, flipped(matrix_of(y, y, 0)), rows, columns);
+    return 0;
+}
+
 static Status product(Call *call, float scale, Order result, Order left, Order right, Order addend) {
     Products s = {.scale = scale};
     View *y = s.views, *a = y + LEFT, *b = y + RIGHT, *c = y + ADDEND;
@@ -51,14 +78,10 @@ static Status product(Call *call, float scale, Order result, Order left, Order r
     }
     TRY(require(fits, "the sizes of a matrix product do not fit"));
     TRY(allocate_viewed(call, y, result));
-    if (y->strides[COLUMNS] > 1) {  // The transposed product has contiguous rows.
-        View first = *a;
-        *a = *b, *b = first;
-        ROLLED EACH(k, 4) swap_axes(y + k, ROWS, COLUMNS);
-    }
+    if (y->strides[COLUMNS] > 1) turn(y);
     for (int k = ROWS - 1; k >= 0 && b->shape[k] == 1; k--) {  // Those that share their right factor are one product.
         View stacked[] = {*y, *a, *c};
         if (merge_axes(stacked, 3, k, ROWS)) *y = stacked[0], *a = stacked[1], *c = stacked[2];
     }
-    return multiply_all(call, &s);
+    return is_faster_turned(y) ? multiply_turned(call, &s) : multiply_all(call, &s);
 }
