@@ -17,6 +17,8 @@ NEWEST_OPSET = 28  # The last one that onnxruntime loads, and that the rules wer
 
 PRIVATE_DOMAIN = "onnx_autodiff"
 
+MVN_EPSILON = 1e-9  # MeanVarianceNormalization adds this to the deviation.
+
 _WRITTEN = "onnx_autodiff.written_opset"
 
 # The schemas give the words that an attribute may hold only in prose.

@@ -16,10 +16,10 @@ from onnx_autodiff.emit.arrays import (
 )
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Tensor, constant, op
+from onnx_autodiff.graph.marks import GIVEN_BATCH_STATISTICS
+from onnx_autodiff.graph.schemas import MVN_EPSILON
 from onnx_autodiff.primitives.broadcast import sum_to
 from onnx_autodiff.rules.registry import Grads, gradient_rule
-
-_MVN_EPSILON = 1e-9  # The standard adds this to the deviation.
 
 
 @gradient_rule("InstanceNormalization", "GroupNormalization")
@@ -43,15 +43,16 @@ def group_normalization(n: Call, g: Tensor) -> Grads:
 
 @gradient_rule("BatchNormalization", all_outputs=True)
 def batch_normalization(n: Call, gs: Grads) -> Grads:
-    g, g_mean, g_variance = (*gs, None, None)[:3]
+    g, *running = (*gs, None, None)[:3]
     g = zeros_like(n.output) if g is None else g
-    grads = _in_training(n, g, g_mean, g_variance) if n.int("training_mode") else _in_inference(n, g)
+    is_training = n.int("training_mode") or GIVEN_BATCH_STATISTICS in n.node.meta
+    grads = _in_training(n, g, *running) if is_training else _in_inference(n, g)
     return [None if d is None else reshape_like(d, t).cast(t.dtype) for d, t in zip(grads, n.inputs)]
 
 
 def _in_inference(n: Call, g: Tensor) -> Grads:
     x = n.inputs[0]
-    scale, _, mean, variance = (along(parameter.cast(x.dtype), 1, x) for parameter in n.inputs[1:])
+    scale, _, mean, variance = (_by_channel(parameter, x) for parameter in n.inputs[1:])
     inverse_deviation = 1 / op.Sqrt(variance + n.float("epsilon"))
     slope = scale * inverse_deviation
     d_bias, d_scale = sum_to(g, scale), sum_to(g * (x - mean), scale) * inverse_deviation
@@ -59,36 +60,35 @@ def _in_inference(n: Call, g: Tensor) -> Grads:
 
 
 def _in_training(n: Call, g: Tensor, g_mean: Tensor | None, g_variance: Tensor | None) -> Grads:
-    """The running statistics are never read: onnxruntime overwrites them in place."""
-    x, scale, momentum = *n.inputs[:2], n.float("momentum")
-    channels = count(scale)
-    x, g = (reshape(widened(t), dim(x, 0), channels, count(x, 2)) for t in (x, g))
-
-    def by_channel(t: Tensor) -> Tensor:
-        return reshape(t.cast(x.dtype), channels, 1)
-
-    def total(t: Tensor) -> Tensor:
-        return op.ReduceSum(op.ReduceSum(t, [2]), [0])
-
-    size = scalar(dim(x, 0) * dim(x, 2)).cast(x.dtype)
-    centred = x - total(x) / size
-    inverse_deviation = 1 / op.Sqrt(total(centred * centred) / size + n.float("epsilon"))
-    slope = by_channel(scale) * inverse_deviation
-    d_bias, d_scale = total(g), total(g * centred) * inverse_deviation
+    """The input's gradient includes its part in the batch's statistics."""
+    x, g, momentum = widened(n.inputs[0]), widened(g), n.float("momentum")
+    scale, size = _by_channel(n.inputs[1], x), scalar(dim(x, 0) * count(x, 2)).cast(x.dtype)
+    if n.int("training_mode"):  # It is given running statistics, which onnxruntime overwrites in place.
+        centred = x - sum_to(x, scale) / size
+        variance = sum_to(centred * centred, scale) / size
+    else:
+        centred, variance = x - _by_channel(n.inputs[3], x), _by_channel(n.inputs[4], x)
+    inverse_deviation = 1 / op.Sqrt(variance + n.float("epsilon"))
+    slope = scale * inverse_deviation
+    d_bias, d_scale = sum_to(g, scale), sum_to(g * centred, scale) * inverse_deviation
     shift, tilt = d_bias * slope, d_scale * slope * inverse_deviation
     if g_mean is not None:
-        shift = shift - by_channel(g_mean) * (1 - momentum)
+        shift = shift - _by_channel(g_mean, x) * (1 - momentum)
     if g_variance is not None:
-        tilt = tilt - by_channel(g_variance) * (2 * (1 - momentum))
+        tilt = tilt - _by_channel(g_variance, x) * (2 * (1 - momentum))
     dx = g * slope - shift / size - centred * (tilt / size)
     return dx, d_scale, d_bias, *(None if t is None else t * momentum for t in (g_mean, g_variance))
+
+
+def _by_channel(parameter: Tensor, x: Tensor) -> Tensor:
+    return along(parameter.cast(x.dtype), 1, x)
 
 
 @gradient_rule("MeanVarianceNormalization")
 def mean_variance_normalization(n: Call, g: Tensor) -> Tensor:
     x, y, axes = widened(n.inputs[0]), widened(n.output), n.ints("axes")
     centred, wide = x - op.ReduceMean(x, axes), widened(g)
-    deviation = op.Sqrt(op.ReduceMean(centred * centred, axes)) + _MVN_EPSILON
+    deviation = op.Sqrt(op.ReduceMean(centred * centred, axes)) + MVN_EPSILON
     return ((wide - op.ReduceMean(wide, axes) - y * op.ReduceMean(wide * y, axes)) / deviation).cast(g.dtype)
 
 

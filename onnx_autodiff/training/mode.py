@@ -14,9 +14,19 @@ from onnx_autodiff.emit.rewrite import Replacement, rewrite
 from onnx_autodiff.emit.tensor import Tensor, constant, op
 from onnx_autodiff.errors import UsageError, list_names
 from onnx_autodiff.graph.manifest import Role
-from onnx_autodiff.graph.marks import origin_of
+from onnx_autodiff.graph.marks import GIVEN_BATCH_STATISTICS, origin_of
 from onnx_autodiff.graph.randomness import draws
-from onnx_autodiff.graph.scopes import all_nodes, behind, operator_name, outermost, run_by, standard, subgraphs, walk
+from onnx_autodiff.graph.scopes import (
+    all_nodes,
+    behind,
+    operator_name,
+    outermost,
+    producer_of,
+    run_by,
+    standard,
+    subgraphs,
+    walk,
+)
 from onnx_autodiff.graph.tensors import stored_tensor
 from onnx_autodiff.options.transforms import Options
 from onnx_autodiff.passes.names import make_names_unique
@@ -147,6 +157,7 @@ class Mode:
         batch = (statistic.cast(like.dtype) for statistic, like in zip((mean, variance), given))
         following = (self.statistics[s].cast(like.dtype) for s, like in zip((running_mean, running_variance), given))
         y = op.BatchNormalization(x, scale, bias, *batch, epsilon=n.float("epsilon"))
+        producer_of(y.value).meta[GIVEN_BATCH_STATISTICS] = True
         return mark_batch_norm(y, running_mean.start, running_variance.start), *following
 
 

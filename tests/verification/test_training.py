@@ -165,7 +165,7 @@ def test_wrong_batch_statistics_fail(monkeypatch):
     derived = ad.grad(with_modes(), loss="mse", optimizer="sgd")
     assert BATCH_NORM in failed(ad.verify(with_modes(), scaled(derived, "variance_observed", 1.01)))
     monkeypatch.setattr(mode, "divide_by_count", lambda total, size: total / 100)
-    assert failed(ad.verify(with_modes(), loss="mse", optimizer="sgd")) == [BATCH_NORM]
+    assert failed(ad.verify(with_modes(), loss="mse", optimizer="sgd")) == [BATCH_NORM, "w"]  # Its rule takes a mean.
 
 
 def test_untied_weights():

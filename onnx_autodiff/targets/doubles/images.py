@@ -22,6 +22,7 @@ from onnx_autodiff.emit.arrays import (
 from onnx_autodiff.emit.builder import current_builder
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Operator, Tensor, constant, op
+from onnx_autodiff.graph.schemas import MVN_EPSILON
 from onnx_autodiff.graph.scopes import producer_of
 from onnx_autodiff.primitives.conv import Windows, patches_of, windows_of
 from onnx_autodiff.primitives.registry import Form
@@ -109,7 +110,7 @@ def _instance_normalization(n: Call) -> Tensor:
 
 def _mean_variance_normalization(n: Call) -> Tensor:
     centred, _, variance = norms.moments(n.inputs[0], vector(n.ints("axes")))
-    return centred / (op.Sqrt(variance) + 1e-9)
+    return centred / (op.Sqrt(variance) + MVN_EPSILON)
 
 
 def _local_response_normalization(n: Call) -> Tensor:

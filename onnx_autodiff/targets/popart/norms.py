@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.tensor import Tensor, op
+from onnx_autodiff.graph.schemas import MVN_EPSILON
 from onnx_autodiff.targets.opsets import norms as shared
 from onnx_autodiff.targets.popart.registry import form
 from onnx_autodiff.targets.popart.static import sizes
-
-_MVN_EPSILON = 1e-9  # The standard adds this to the deviation.
 
 
 @form("BatchNormalization")
@@ -20,7 +19,7 @@ def batch_normalization(n: Call) -> list[Tensor] | None:
 @form("MeanVarianceNormalization")
 def mean_variance_normalization(n: Call) -> Tensor:
     centred, _, variance = shared.moments(n.inputs[0], n.ints("axes"))
-    return (centred / (op.Sqrt(variance) + _MVN_EPSILON)).cast(n.output.dtype)
+    return (centred / (op.Sqrt(variance) + MVN_EPSILON)).cast(n.output.dtype)
 
 
 @form("LpNormalization")
