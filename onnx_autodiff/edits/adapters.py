@@ -13,9 +13,10 @@ import onnx_ir as ir
 from onnx_autodiff.edits.patch import Patch
 from onnx_autodiff.edits.stored_weights import GIVE_THE_SOURCE, Homes, prepare_with_homes, store
 from onnx_autodiff.errors import UsageError, list_names
+from onnx_autodiff.graph.attributes import permutation
 from onnx_autodiff.graph.edit import graph_of, interpose
 from onnx_autodiff.graph.marks import origin_of
-from onnx_autodiff.graph.scopes import input_of, made_by, name_of, operator_name, producer_of, value_names
+from onnx_autodiff.graph.scopes import input_of, made_by, name_of, only_reader, operator_name, producer_of, value_names
 from onnx_autodiff.graph.state import ALPHA, DOWN, UP
 from onnx_autodiff.graph.tensors import Array, read, stored_tensor, tensor_of
 from onnx_autodiff.graph.traits import DEQUANTIZERS, SHAPE_READERS
@@ -185,7 +186,7 @@ def _uses(weight: ir.Value, tensor: ir.TensorProtocol) -> Iterator[Site | None]:
             is_whole = attributes.get_int("group", 1) == 1
             if operator in ("Identity", "Cast") and dtype.is_floating_point():
                 forms.append((result, ir.DataType(attributes.get_int("to", dtype)), is_transposed))
-            elif operator == "Transpose" and rank == 2 and list(attributes.get_ints("perm", [1, 0])) == [1, 0]:
+            elif operator == "Transpose" and rank == 2 and permutation(node, 2) == [1, 0]:
                 forms.append((result, dtype, not is_transposed))
             elif operator == "QuantizeLinear" and index == 0:
                 yield None  # Merged, the change would be rounded too.
@@ -219,16 +220,10 @@ def _float_ends(product: ir.Node) -> tuple[ir.Node, ir.Node] | None:
     """Dynamic quantization writes DynamicQuantizeLinear, the product, a Cast, and a Mul by both scales."""
     if (quantizer := made_by(product.inputs[0], "DynamicQuantizeLinear")) is None:
         return None
-    cast = _sole_reader(product, "Cast")
-    rescaling = (
-        None if cast is None or cast.attributes.get_int("to") != ir.DataType.FLOAT else _sole_reader(cast, "Mul")
-    )
-    if rescaling is None:
+    cast = only_reader(product.outputs[0], "Cast")
+    if cast is None or cast.attributes.get_int("to") != ir.DataType.FLOAT:
+        return None
+    if (rescaling := only_reader(cast.outputs[0], "Mul")) is None:
         return None
     scales = (node for node in quantizer.outputs[1].consumers() if operator_name(node) == "Mul")
     return (quantizer, rescaling) if any(node.outputs[0] in rescaling.inputs for node in scales) else None
-
-
-def _sole_reader(node: ir.Node, operator: str) -> ir.Node | None:
-    readers = node.outputs[0].consumers()
-    return readers[0] if len(readers) == 1 and operator_name(readers[0]) == operator else None

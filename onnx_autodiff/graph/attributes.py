@@ -80,3 +80,8 @@ def make_attribute(name: str, value: Any, schema: onnx.defs.OpSchema | None) -> 
             return ir.AttrInt64s(name, [])
         case declared:
             return ir.convenience.convert_attribute(name, value, declared)
+
+
+def permutation(transpose: ir.Node, rank: int) -> list[int]:
+    """By default, it reverses the axes."""
+    return list(transpose.attributes.get_ints("perm", range(rank)[::-1]))

@@ -201,6 +201,14 @@ def behind(
     return value
 
 
+def only_reader(value: ir.Value, *operators: str) -> ir.Node | None:
+    """The node that alone uses `value`, once and in the same graph. It must be one of the `operators`, if any."""
+    if len(value.uses()) != 1 or value.is_graph_output():
+        return None
+    (node,) = value.consumers()
+    return node if node.graph is value.graph and (not operators or operator_name(node) in operators) else None
+
+
 def outermost(nodes: Iterable[ir.Node]) -> list[ir.Node]:
     """Those that lie inside no other of them. Rewriting a node copies its subgraphs, so the rest must wait."""
     nodes = list(nodes)

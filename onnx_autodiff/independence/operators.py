@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from onnx_autodiff.graph.attributes import permutation
 from onnx_autodiff.graph.schemas import PRIVATE_DOMAIN
 from onnx_autodiff.graph.traits import COMPARISONS, ELEMENTWISE, EVERY, REDUCTIONS, RESHAPES
 from onnx_autodiff.independence.layout import (
@@ -168,7 +169,7 @@ def einsum(n: Site) -> Along:
 
 @keeps_examples("Transpose")
 def transpose(n: Site) -> Along:
-    return n.held[0].at(n.ints("perm", list(range(len(n.shape(0))))[::-1]).index(n.held[0].axis))
+    return n.held[0].at(permutation(n.node, len(n.shape(0))).index(n.held[0].axis))
 
 
 @keeps_examples(*RESHAPES)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
+from onnx_autodiff.graph.attributes import permutation
 from onnx_autodiff.graph.scopes import operator_name
 from onnx_autodiff.graph.traits import ELEMENTWISE, RESHAPES
 from onnx_autodiff.graph.walks import each, memoized
@@ -59,7 +60,7 @@ def _find(model: ir.Model, place: Place) -> Generator[Place, ClassAxis, ClassAxi
     before, after = facts_of(node.inputs[0]).shape, facts_of(value).shape
     if found.axis is None:
         return found
-    if node.op_type == "Transpose" and (perm := list(node.attributes.get_ints("perm", range(len(before or ()))[::-1]))):
+    if node.op_type == "Transpose" and (perm := permutation(node, len(before or ()))):
         return replace(found, axis=perm.index(found.axis % len(perm)))
     if before and after:
         axis = found.axis % len(before)

@@ -17,6 +17,7 @@ from onnx_autodiff.emit.rewrite import rewrite
 from onnx_autodiff.emit.tensor import Tensor, constant, op
 from onnx_autodiff.engine import cotangents
 from onnx_autodiff.engine.differentiator import gradients_by
+from onnx_autodiff.graph.attributes import permutation
 from onnx_autodiff.graph.scopes import behind, input_of, made_by, operator_name, producer_of, reads
 from onnx_autodiff.graph.walks import closure
 from onnx_autodiff.primitives.wait import wait_for
@@ -153,7 +154,7 @@ def _wide(dtype: ir.DataType) -> ir.DataType:
 def _tied_weight(node: ir.Node) -> ir.Value | None:
     """The matrix by whose transpose `node` multiplies. Neither it nor its gradient then needs a transposed copy."""
     flip = made_by(behind(input_of(node, 1)), "Transpose") if operator_name(node) == "MatMul" else None
-    is_plain = flip and not has_own_rule(flip) and flip.attributes.get_ints("perm", (1, 0))[0] == 1
+    is_plain = flip and not has_own_rule(flip) and permutation(flip, 2) == [1, 0]
     return input_of(flip) if flip and is_plain and facts_of(input_of(flip)).rank == 2 else None
 
 

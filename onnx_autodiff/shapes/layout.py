@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnx_autodiff.graph.attributes import permutation
 from onnx_autodiff.graph.tensors import Array
 from onnx_autodiff.shapes import dims
 from onnx_autodiff.shapes.dims import Dim, fresh
@@ -106,7 +107,7 @@ def transpose(n: Site) -> Facts:
     x = n.inputs[0]
     if x.shape is None:
         return x.shaped(unknown_shape(len(n.ints("perm"))) if n.has("perm") else None)
-    perm = n.ints("perm", list(range(len(x.shape)))[::-1])
+    perm = permutation(n.node, len(x.shape))
     return moved(x, [x.shape[axis] for axis in perm], lambda content: content.transpose(perm))
 
 

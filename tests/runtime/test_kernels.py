@@ -14,7 +14,7 @@ from onnx_autodiff.backends import blocked
 from onnx_autodiff.backends.failures import RunError
 from onnx_autodiff.backends.native import kernel
 from onnx_autodiff.backends.native.operators import with_kernels
-from onnx_autodiff.backends.session import Runtime
+from onnx_autodiff.backends.session import TUNED, Runtime, Session
 from onnx_autodiff.backends.tailoring import load_tailored
 from onnx_autodiff.graph.load import working_copy
 from onnx_autodiff.graph.marks import FACTOR, PRODUCT
@@ -240,6 +240,24 @@ def test_frozen_convolutions(seed, vectors):
         y = Conv<pads = {pads}>(x, w{", b" * (seed % 2)}) }}"""
     model = parse(text, w=random(filters, channels, 3, 3), **{"b": random(filters)} if seed % 2 else {})
     assert_alike(model, "winograd", *({"x": random(n, channels, height, width)} for n in (1, 5, 0)), tolerance=1e-5)
+
+
+@on_x86
+def test_onnxruntime_still_fuses_a_frozen_residual_block(tmp_path):
+    if blocked._block() is None:
+        pytest.skip("onnxruntime has no blocked layout for this processor")
+    text = """g (float[n, 64, 14, 14] x) => (y) {
+        a = Conv(x, narrow)  b = Conv<pads = [1, 1, 1, 1]>(a, wide)  c = Conv(b, narrow)
+        d = BatchNormalization(c, ones, ones, ones, ones)  e = Add(d, a)  f = Relu(e)  y = GlobalAveragePool(f) }"""
+    weights = {"narrow": random(64, 64, 1, 1), "wide": random(64, 64, 3, 3), "ones": np.ones(64, np.float32)}
+    add_facts(model := working_copy(parse(text, **weights)))
+    with with_kernels(model, [], 2) as (kinds, libraries):
+        runtime = Runtime(custom_ops=tuple(libraries))
+        options = runtime.options(TUNED)
+        options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
+        Session(ir.to_proto(model).SerializeToString(), runtime, options)
+    assert kinds == {"winograd"}
+    assert {"Add", "Relu"}.isdisjoint(node.op_type for node in ir.load(tmp_path / "optimized.onnx").graph)
 
 
 @pytest.mark.parametrize("axis", [0, 1, -1])

@@ -113,3 +113,15 @@ def test_sums(operator, opset, vectors):
     sizes += [(300, 2, 700), (2, 3, 70_001)]
     whole_numbers = (np.round(random(*shape)) for shape in sizes)  # Their sums are exact in any order.
     assert_alike(model, "sums", *({"x": x} for x in whole_numbers), tolerance=2e-7)
+
+
+def test_a_product_that_is_only_summed_is_not_stored(vectors):
+    text = """g (float[a, b, c] x, float[a, b, c] y, float[c] row) => (rows, columns, squares, cubes, scaled) {
+        p = Mul(x, y)  rows = ReduceSum(p, last)  q = Mul(y, x)  columns = ReduceMean(q, first)
+        r = Pow(x, two)  squares = ReduceSum(r, last)  s = Pow(x, three)  cubes = ReduceSum(s, last)
+        t = Mul(x, row)  scaled = ReduceSum(t, last) }"""
+    model = parse(text, last=np.array([2]), first=np.array([0]), two=np.float32(2), three=np.float32(3))
+    assert standard_operators(model)[0] == ["Pow", "Mul"]
+    all_feeds = (feeds_for(model, a=a, b=b, c=c) for a, b, c in ((1, 1, 1), (9, 3, 37), (300, 2, 700), (2, 3, 70_001)))
+    whole_numbers = ({name: np.round(x) for name, x in feeds.items()} for feeds in all_feeds)
+    assert_alike(model, "sums", *whole_numbers, tolerance=2e-7)

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from onnx_autodiff.backends.native.formulas import TYPES, formula, literal
+from onnx_autodiff.backends.native.formulas import TYPES, formula, is_square, literal
 from onnx_autodiff.backends.native.kernel import Kernel, has_port
 from onnx_autodiff.backends.native.pieces import Piece
 from onnx_autodiff.errors import Unsupported
-from onnx_autodiff.graph.scopes import input_of, operator_name
+from onnx_autodiff.graph.scopes import operator_name
 from onnx_autodiff.graph.traits import VIEWS
 from onnx_autodiff.shapes.facts import Shape, facts_of
 
@@ -55,7 +55,7 @@ def loop_kernel(nodes: Sequence[ir.Node], taken: Mapping[ir.Value, Piece], store
 
 
 def operands(node: ir.Node) -> list[ir.Value]:
-    return [x for x in node.inputs[: 1 if node.op_type in COPIES or _is_square(node) else None] if x is not None]
+    return [x for x in node.inputs[: 1 if node.op_type in COPIES or is_square(node) else None] if x is not None]
 
 
 def extent(value: ir.Value) -> Shape:
@@ -76,13 +76,9 @@ def has_expression(node: ir.Node) -> bool:
         return False
 
 
-def _is_square(node: ir.Node) -> bool:
-    return node.op_type == "Pow" and facts_of(input_of(node, 1)).numbers == [2] and not facts_of(input_of(node, 1)).rank
-
-
 def _expression(node: ir.Node, terms: Sequence[str]) -> str:
     dtype, operator = facts_of(operands(node)[-1]).dtype, operator_name(node)
-    if _is_square(node):
+    if is_square(node):
         return formula("Mul", [*terms] * 2, dtype)
     if operator in _FUNCTIONS:
         return f"{operator}({terms[0]})"

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnx_autodiff.errors import Unsupported
-from onnx_autodiff.graph.scopes import operator_name
+from onnx_autodiff.graph.scopes import input_of, operator_name
+from onnx_autodiff.shapes.facts import facts_of
 
 TYPES = {
     ir.DataType.FLOAT: "float",
@@ -43,6 +44,10 @@ def formula(operator: str, operands: Sequence[str], dtype: ir.DataType) -> str:
     if (form := _FORMS.get((operator, len(operands)))) is None:
         raise Unsupported(f"it holds a {operator}")
     return form.format(*operands)
+
+
+def is_square(node: ir.Node) -> bool:
+    return node.op_type == "Pow" and facts_of(input_of(node, 1)).numbers == [2] and not facts_of(input_of(node, 1)).rank
 
 
 def result_type(node: ir.Node, dtype: ir.DataType) -> ir.DataType:

@@ -17,7 +17,7 @@ from onnx_autodiff.backends.native.elementwise import (
 )
 from onnx_autodiff.backends.native.kernel import MOST_TENSORS, Kernel, is_small
 from onnx_autodiff.backends.native.pieces import Piece, joined_pieces, piece_of
-from onnx_autodiff.graph.scopes import input_of, made_by, reads
+from onnx_autodiff.graph.scopes import behind, input_of, made_by, reads
 from onnx_autodiff.graph.traits import VIEWS
 
 Readers = Mapping[ir.Value, Sequence[ir.Node]]
@@ -27,7 +27,7 @@ _SLOW = ("Where", "Pow")  # Worth a loop even alone. onnxruntime branches on eac
 
 
 def fused(graph: ir.Graph, varying: Container[ir.Value]) -> Iterator[Kernel]:
-    """Only values that are `varying` count, since the rest are folded."""
+    """Only values that are `varying` count. The rest are folded, dead, or made by another kernel."""
     readers = defaultdict(list)
     for node in graph:
         for value in reads(node):
@@ -48,7 +48,7 @@ def _groups(graph: ir.Graph, varying: Container[ir.Value], readers: Readers) -> 
     order = {node: index for index, node in enumerate(graph)}
     groups: dict[ir.Node, list[ir.Node]] = {}  # By their last nodes
     last: dict[ir.Node, ir.Node] = {}
-    for node in (node for node in reversed(graph) if _is_fusible(node) and node.outputs[0] in varying):
+    for node in (node for node in reversed(graph) if _is_fusible(node, varying)):
         (y,), is_copy = node.outputs, node.op_type in COPIES
         homes = {last.get(reader, reader) for reader in readers[y]}
         siblings = (last[reader] for x in operands(node) for reader in readers[x] if reader in last)
@@ -78,13 +78,14 @@ def _ports(nodes: Sequence[ir.Node], readers: Readers) -> tuple[list[ir.Value], 
     return loaded, stored
 
 
-def _is_fusible(node: ir.Node) -> bool:
+def _is_fusible(node: ir.Node, varying: Container[ir.Value]) -> bool:
     if node.domain or len(node.outputs) != 1 or not 0 < len(node.inputs) <= MOST_TENSORS // 2 or None in node.inputs:
         return False
-    if not all(map(fits_in_loop, (*operands(node), *node.outputs))) or is_small(node.outputs[0]):
+    if (y := node.outputs[0]) not in varying or not all(map(fits_in_loop, (*operands(node), y))) or is_small(y):
         return False
     # onnxruntime itself fuses what follows a frozen convolution, in a layout of its own.
-    if any(input_of(conv, 1).is_initializer() for x in node.inputs if (conv := made_by(x, "Conv"))):
+    sources = (made_by(behind(x, ("BatchNormalization",)), "Conv") for x in operands(node))
+    if any(conv and conv.outputs[0] in varying and input_of(conv, 1).is_initializer() for conv in sources):
         return False
     return bool(joined_pieces(node)) if node.op_type == "Concat" else has_expression(node)
 

@@ -97,7 +97,7 @@ def _install(kernel: Kernel, name: str) -> None:
     for replaced in kernel.nodes:
         erase(replaced)
     for value in kernel.outputs:
-        declare(value)
+        declare(value, with_names=True)  # By these, onnxruntime sees that it may fuse a residual sum.
 
 
 def _share_repeats(model: ir.Model) -> None:

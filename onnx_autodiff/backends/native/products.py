@@ -7,10 +7,11 @@ import onnx_ir as ir
 
 from onnx_autodiff.backends.native.formulas import literal
 from onnx_autodiff.backends.native.kernel import IS_TUNED, Kernel, is_small
-from onnx_autodiff.backends.native.strides import PRODUCTS, View, is_plain, order, perm_of, untransposed
+from onnx_autodiff.backends.native.strides import PRODUCTS, View, is_plain, order, untransposed
 from onnx_autodiff.emit.call import Call
+from onnx_autodiff.graph.attributes import permutation
 from onnx_autodiff.graph.marks import is_ours
-from onnx_autodiff.graph.scopes import behind, made_by, operator_name
+from onnx_autodiff.graph.scopes import behind, made_by, only_reader, operator_name
 from onnx_autodiff.graph.tensors import stored_tensor
 from onnx_autodiff.graph.traits import DEQUANTIZERS, REARRANGING
 from onnx_autodiff.shapes.facts import facts_of
@@ -32,7 +33,7 @@ def product(n: Call) -> Kernel | None:
         return None
     factors = [_factor(n, a, "transA"), _factor(n, b, "transB")]
     nodes, result = [n.node], View.of(y)
-    if not addends and (reader := _only_reader(y)):
+    if not addends and (reader := only_reader(y)):
         if (addend := _addend(reader, y)) is not None:
             nodes, addends = [n.node, reader], [addend]
         elif written := _as_transposed(reader):
@@ -43,12 +44,12 @@ def product(n: Call) -> Kernel | None:
 
 
 def transpose(n: Call) -> Kernel | None:
-    if operator_name(n.node) != "Transpose" or (not is_ours(n.node) and list(perm_of(n.node)) in _OF_IMAGES):
+    if operator_name(n.node) != "Transpose":
         return None
-    x, y = n.inputs[0].value, n.output.value
-    if not (is_plain(x) and is_plain(y)) or is_small(y):
+    x, y, perm = n.inputs[0].value, n.output.value, permutation(n.node, n.output.rank or 0)
+    if not (is_plain(x) and is_plain(y)) or is_small(y) or (not is_ours(n.node) and perm in _OF_IMAGES):
         return None
-    view = untransposed(x, n.node.graph).permuted(perm_of(n.node))
+    view = untransposed(x, n.node.graph).permuted(perm)
     call = f"transpose(call, {order(View.of(y).axes)}, {order(view.axes)})"
     return Kernel.calling("transposes", [n.node], [view.value], call)
 
@@ -57,11 +58,6 @@ def _factor(n: Call, value: ir.Value, flag: str) -> View:
     view = untransposed(value, n.node.graph)
     view = view if view.has_contiguous_matrices else View.of(value)
     return view.permuted([1, 0]) if n.int(flag, 0) else view
-
-
-def _only_reader(y: ir.Value) -> ir.Node | None:
-    readers = [node for node, _ in y.uses()]
-    return readers[0] if len(readers) == 1 and readers[0].graph is y.graph and not y.is_graph_output() else None
 
 
 def _addend(reader: ir.Node, y: ir.Value) -> ir.Value | None:
@@ -74,7 +70,7 @@ def _addend(reader: ir.Node, y: ir.Value) -> ir.Value | None:
 
 
 def _as_transposed(reader: ir.Node) -> View | None:
-    if operator_name(reader) != "Transpose" or not is_plain(reader.outputs[0]):
+    if operator_name(reader) != "Transpose" or not is_plain(y := reader.outputs[0]):
         return None
-    view = View(reader.outputs[0], np.argsort(perm_of(reader)).tolist())
+    view = View(y, np.argsort(permutation(reader, facts_of(y).rank or 0)).tolist())
     return view if view.has_contiguous_matrices else None

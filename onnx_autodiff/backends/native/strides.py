@@ -8,6 +8,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnx_autodiff.backends.native.kernel import MOST_AXES, has_port
+from onnx_autodiff.graph.attributes import permutation
 from onnx_autodiff.graph.scopes import input_of, made_by, operator_name
 from onnx_autodiff.graph.traits import VIEWS
 from onnx_autodiff.shapes.facts import facts_of
@@ -43,16 +44,12 @@ def is_plain(value: ir.Value) -> bool:
     return has_port(value) and facts_of(value).dtype == ir.DataType.FLOAT
 
 
-def perm_of(transpose: ir.Node) -> Sequence[int]:
-    return transpose.attributes.get_ints("perm") or range(facts_of(transpose.outputs[0]).rank or 0)[::-1]
-
-
 def untransposed(value: ir.Value, graph: ir.Graph | None) -> View:
     """Seen from `graph`. A Transpose stays if it is outside a loop, or if a product may write its result that way."""
     found = view = View.of(value)
     while (node := made_by(view.value, "Transpose", *VIEWS)) and is_plain(source := input_of(node)):
         is_transpose = operator_name(node) == "Transpose"
-        places = perm_of(node) if is_transpose else _kept_axes(source, view.value)
+        places = permutation(node, facts_of(source).rank or 0) if is_transpose else _kept_axes(source, view.value)
         if places is None or node.graph is not graph or made_by(source, *PRODUCTS):
             break
         view = View(source, [axis if axis == NEW_AXIS else places[axis] for axis in view.axes])

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import onnx_ir as ir
+
+from onnx_autodiff.backends.native.formulas import is_square
 from onnx_autodiff.backends.native.kernel import Kernel, is_small
 from onnx_autodiff.backends.native.strides import is_plain
 from onnx_autodiff.emit.call import Call
-from onnx_autodiff.graph.scopes import operator_name
+from onnx_autodiff.graph.scopes import input_of, made_by, only_reader, operator_name
+from onnx_autodiff.shapes.facts import facts_of
 
 
 def reduction(n: Call) -> Kernel | None:
@@ -21,5 +25,15 @@ def reduction(n: Call) -> Kernel | None:
     first = min(kept, default=0)
     if kept != list(range(first, first + len(kept))):
         return None
-    settings = (first, first + len(kept), n.int("keepdims"), operator == "ReduceSumSquare", operator == "ReduceMean")
-    return Kernel.calling("sums", [n.node], [x.value], f"sum(call, {', '.join(f'{own:d}' for own in settings)})")
+    settings = (first, first + len(kept), n.int("keepdims"), operator == "ReduceMean")
+    factors = [x.value] * 2 if operator == "ReduceSumSquare" else _factors(x.value)
+    return Kernel.calling("sums", [n.node], factors, f"sum(call, {', '.join(f'{own:d}' for own in settings)})")
+
+
+def _factors(terms: ir.Value) -> list[ir.Value]:
+    """A product that is only summed need not be stored."""
+    if (node := made_by(terms, "Mul", "Pow")) is None or only_reader(terms) is None:
+        return [terms]
+    factors = [input_of(node), input_of(node, 0 if is_square(node) else 1)]
+    is_even = all(is_plain(x) and facts_of(x).shape == facts_of(terms).shape for x in factors)
+    return factors if is_even and (node.op_type == "Mul" or is_square(node)) else [terms]

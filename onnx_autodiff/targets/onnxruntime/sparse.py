@@ -28,7 +28,7 @@ from onnx_autodiff.emit.rewrite import rewrite
 from onnx_autodiff.emit.tensor import Tensor, op
 from onnx_autodiff.graph.marks import is_ours
 from onnx_autodiff.graph.schemas import PRIVATE_DOMAIN
-from onnx_autodiff.graph.scopes import all_nodes, operator_name
+from onnx_autodiff.graph.scopes import all_nodes, only_reader, operator_name
 from onnx_autodiff.passes.dce import erase_dead_code
 from onnx_autodiff.primitives.scatter import add_rows
 from onnx_autodiff.shapes.facts import facts_of
@@ -70,10 +70,7 @@ def _whole_sums(terms: list[ir.Node]) -> set[ir.Node]:
 
 
 def _is_only_added(value: ir.Value) -> bool:
-    if len(value.uses()) != 1 or value.is_graph_output():
-        return False
-    (reader,) = value.consumers()
-    return reader.graph is value.graph and _is_our_sum(reader)
+    return (reader := only_reader(value)) is not None and _is_our_sum(reader)
 
 
 def _joined(n: Call, model: ir.Model) -> Tensor:

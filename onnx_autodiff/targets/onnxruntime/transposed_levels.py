@@ -11,6 +11,7 @@ from onnx_autodiff.emit.call import Call
 from onnx_autodiff.emit.control import add_initializer
 from onnx_autodiff.emit.rewrite import rewrite
 from onnx_autodiff.emit.tensor import Tensor, op
+from onnx_autodiff.graph.attributes import permutation
 from onnx_autodiff.graph.scopes import all_nodes, operator_name, producer_of
 from onnx_autodiff.graph.tensors import read, tensor_of
 
@@ -44,7 +45,7 @@ def _only_readers(levels: ir.Value) -> list[ir.Node]:
 
 
 def swaps_axes(node: ir.Node) -> bool:
-    return operator_name(node) == "Transpose" and tuple(node.attributes.get_ints("perm", (1, 0))) == (1, 0)
+    return operator_name(node) == "Transpose" and permutation(node, 2) == [1, 0]
 
 
 def _store_transposed(levels: ir.Value, graph: ir.Graph) -> Tensor:
