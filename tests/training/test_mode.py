@@ -97,3 +97,11 @@ def test_frozen_statistics(form, options):
     steps = normalizing(*form, **options)
     np.testing.assert_allclose(steps(**DATA)["y"], DATA["x"], rtol=1e-4)
     assert "mean" not in steps.state
+
+
+def test_a_batch_norm_sums_over_the_batch_only_twice_in_each_pass():
+    text = "g (float[n, 3, 5] x) => (float[n, 3, 5] y) { m = Mul(x, w)  y = BatchNormalization(m, s, b, mean, v) }"
+    stored = {name: random(3, seed=k) ** 2 for k, name in enumerate(["s", "b", "mean", "v"])}
+    step = Steps(parse(text, w=random(3, 5), **stored), loss="mse", optimizer="sgd").model
+    sums = [node for node in step.graph.node if node.op_type == "ReduceSum" and "BatchNormalization" in node.name]
+    assert len(sums) == 4 * 2  # Each goes over the last axis, and then over the first.
