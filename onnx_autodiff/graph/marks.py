@@ -15,6 +15,7 @@ PRODUCT = "onnx_autodiff.product"  # On the Identity that gives its result: the 
 
 # In a node's meta
 HARMLESS = "onnx_autodiff.harmless"  # On an If both of whose branches can run, and give values of the same shapes
+TAKES_FINITE = "onnx_autodiff.takes_finite"  # On an Unpool whose gradient may be multiplied by a mask
 GIVEN_BATCH_STATISTICS = "onnx_autodiff.batch_statistics"  # On a BatchNormalization: those of its own input
 
 # In a model's meta

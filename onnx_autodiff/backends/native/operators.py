@@ -24,7 +24,7 @@ from onnx_autodiff.shapes.facts import facts_of
 _DOMAIN = "onnx_autodiff.compiled"
 _FOR_SINGLE_NODES = (
     *(products.product, products.transpose, sums.reduction, scatters.scatter_add),
-    *(windows.dense, windows.depthwise, windows.max_pool, winograd.frozen_convolution),
+    *(windows.dense, windows.depthwise, windows.max_pool, windows.tiles, winograd.frozen_convolution),
 )
 
 

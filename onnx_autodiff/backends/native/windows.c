@@ -123,3 +123,27 @@ static Status pool(Call *call, Task *task, Windows w) {
     EACH(k, 2) TRY(allocate(call, k, 4, (Size[]){x->shape[0], x->shape[1], w.rows.count, w.columns.count}));
     return in_parallel(call, task, x->shape[0], call);
 }
+
+// A MaxPool whose windows tile the image. Its filters are the ranks of the taps that it chose, as in tiles.py.
+INLINE void tile_example(Call *call, Size example, Windows w, enum Factor lacking, float most_taps) {
+    Size rows = FACTOR(RESULT)->shape[1] * w.rows.count;
+    float (*restrict x)[w.rows.kernel][w.columns.count][w.columns.kernel] = FACTOR(INPUT)->data;
+    float (*restrict choice)[w.columns.count] = FACTOR(FILTERS)->data;
+    float (*restrict y)[w.columns.count] = FACTOR(RESULT)->data;
+    ROLLED for (Size i = example * rows; i < (example + 1) * rows; i++) EACH(j, w.columns.count) {
+        float best = -1;
+        EACH_TAP(unroll) {
+            float rank = -(a * w.columns.kernel + b) / most_taps, score = rank - (x[i][a][j][b] < y[i][j]);
+            if (lacking == INPUT) x[i][a][j][b] = y[i][j] * (choice[i][j] == rank);
+            else best = score > best ? score : best;
+        }
+        if (lacking == FILTERS) choice[i][j] = best;
+    }
+}
+
+static Status tiles(Call *call, Task *task, Windows w, enum Factor lacking) {
+    Size examples = FACTOR(RESULT)->shape[0], channels = FACTOR(RESULT)->shape[1];
+    Tensor small = {0, 4, {examples, channels, w.rows.count, w.columns.count}};
+    TRY(bind_factors(call, (Tensor[]){{0, 4, {examples, channels, w.rows.size, w.columns.size}}, small, small}, lacking));
+    return in_parallel(call, task, examples, call);
+}

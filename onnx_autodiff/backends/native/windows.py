@@ -1,4 +1,4 @@
-"""MaxPool with its indices, and convolutions with their gradients."""
+"""MaxPool and convolutions, with their gradients."""
 
 from __future__ import annotations
 
@@ -13,8 +13,9 @@ from onnx_autodiff.graph.scopes import behind, operator_name
 from onnx_autodiff.graph.tensors import stored_tensor
 from onnx_autodiff.graph.traits import REARRANGING
 from onnx_autodiff.shapes.facts import facts_of
-from onnx_autodiff.targets.onnxruntime.images.factors import Factor, Product, marked_product
+from onnx_autodiff.targets.onnxruntime.images.factors import POOLING, Factor, Product, marked_product
 from onnx_autodiff.targets.onnxruntime.images.geometry import Axis
+from onnx_autodiff.targets.onnxruntime.images.tiles import MOST_TAPS
 
 _MOST_ON_STACK = 20_000  # Elements of a padded plane. Some systems give a thread only half a megabyte.
 _MOST_UNFOLDED = 1 << 16  # As in convolutions.c
@@ -32,8 +33,22 @@ def max_pool(n: Call) -> Kernel | None:
     return Kernel("windows", [n.node], [x.value], n.node.outputs, source)
 
 
+def tiles(n: Call) -> Kernel | None:
+    """A pool's choice, or its gradient from that."""
+    if (product := marked_product(n.node)) is None or product.group != POOLING or not _takes_images(product):
+        return None
+    is_tiling = all(a.size == a.count * a.kernel and a.stride == a.kernel for a in product.axes)
+    if not is_tiling or product.lacking is Factor.RESULT or (windows := _windows(product.axes)) is None:
+        return None
+    settings = f"{windows}, {product.lacking.name}"
+    source = f"""
+        static void SELF_task(void *call, size_t example) {{ tile_example(call, example, {settings}, {MOST_TAPS}); }}
+        static Status SELF(Call *call) {{ return tiles(call, SELF_task, {settings}); }}"""
+    return Kernel("windows", [n.node], product.operands, n.node.outputs, source)
+
+
 def depthwise(n: Call) -> Kernel | None:
-    if (product := marked_product(n.node)) is None or product.is_dense or not _takes_images(product):
+    if (product := marked_product(n.node)) is None or product.group in (1, POOLING) or not _takes_images(product):
         return None
     if (windows := _windows(product.axes)) is None:
         return None
@@ -46,7 +61,7 @@ def depthwise(n: Call) -> Kernel | None:
 
 def dense(n: Call) -> Kernel | None:
     product = marked_product(n.node) or _as_product(n)
-    if product is None or not (product.is_dense and IS_TUNED) or (windows := _windows(product.axes)) is None:
+    if product is None or not (product.group == 1 and IS_TUNED) or (windows := _windows(product.axes)) is None:
         return None
     pixels, taps = math.prod(a.count for a in product.axes), math.prod(a.kernel for a in product.axes)
     if pixels == 1 or pixels * taps > _MOST_UNFOLDED or not _takes_images(product):
@@ -70,9 +85,9 @@ def _as_product(n: Call) -> Product | None:
         return None
     if n.node.op_type == "Conv":
         factors, axes = {Factor.INPUT: x.value, Factor.FILTERS: w.value}, _axes(n, x, n.output, kernel[2:])
-        return Product(Factor.RESULT, factors, axes, is_dense=True)
+        return Product(Factor.RESULT, factors, axes, group=1)
     factors, axes = {Factor.RESULT: x.value, Factor.FILTERS: w.value}, _axes(n, n.output, x, kernel[2:])
-    return None if bias else Product(Factor.INPUT, factors, axes, is_dense=True)
+    return None if bias else Product(Factor.INPUT, factors, axes, group=1)
 
 
 def _takes_images(product: Product) -> bool:

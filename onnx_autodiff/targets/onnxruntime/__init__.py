@@ -12,6 +12,7 @@ from onnx_autodiff.targets.onnxruntime import openvino_faults
 from onnx_autodiff.targets.onnxruntime.columns import flatten_columns
 from onnx_autodiff.targets.onnxruntime.first_factors import transpose_first_factors
 from onnx_autodiff.targets.onnxruntime.images import lower_convolutions
+from onnx_autodiff.targets.onnxruntime.images.tiles import unpool_by_comparing
 from onnx_autodiff.targets.onnxruntime.late_opsets import refuse_lost_kernels
 from onnx_autodiff.targets.onnxruntime.pitfalls import avoid_pitfalls
 from onnx_autodiff.targets.onnxruntime.portable import make_portable
@@ -34,6 +35,7 @@ TARGET = Target(
         Only(slice_partly_read_splits, ["Split"]),
         Only(join_sparse_terms, ["ScatterAdd", "Unslice"]),
         Only(lower_convolutions, ["ConvWeightGrad"]),
+        Only(unpool_by_comparing, ["Unpool"]),
         Only(flatten_columns, ["If"]),
     ],
     forms={WAIT: [lambda n: after(*n.inputs)], **openvino_faults.FORMS},

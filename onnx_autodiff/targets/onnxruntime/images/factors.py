@@ -1,6 +1,7 @@
 """Marks around the nodes of a convolution, by which `Trainer` can put one kernel in their place.
 
 The input, the filters and the result are the factors of one sum. Each, or its gradient, follows from the other two.
+A MaxPool is such a sum too, whose filters are the choices that its windows made.
 """
 
 from __future__ import annotations
@@ -21,6 +22,8 @@ from onnx_autodiff.graph.traits import SHAPE_READERS
 from onnx_autodiff.graph.walks import closure
 from onnx_autodiff.targets.onnxruntime.images.geometry import Axis, Geometry
 
+POOLING = 0  # In place of a number of groups
+
 
 class Factor(StrEnum):
     INPUT, FILTERS, RESULT = auto(), auto(), auto()
@@ -32,7 +35,7 @@ class Product(NamedTuple):
     lacking: Factor
     factors: Mapping[Factor, ir.Value]
     axes: Sequence[Axis]
-    is_dense: bool
+    group: int
 
     @property
     def operands(self) -> list[ir.Value]:
@@ -61,7 +64,7 @@ def marked_product(end: ir.Node) -> Product | None:
         (lacking,) = set(Factor) - factors.keys()
         group, *axes = json.loads(end.metadata_props[PRODUCT])
         if len(marks) == 2 and all(value.producer() or value.is_initializer() for value in values):
-            return Product(lacking, factors, [Axis(*map(int, axis)) for axis in axes], is_dense=group == 1)
+            return Product(lacking, factors, [Axis(*map(int, axis)) for axis in axes], int(group))
     return None
 
 
