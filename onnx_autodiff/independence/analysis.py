@@ -76,6 +76,8 @@ class LayoutWalk:
         """Whether `node` takes nothing from `value` but its type, or sizes that no example has a say in."""
         if operator_name(node) == "CastLike":
             return value is not node.inputs[0]
+        if operator_name(node) == "Slice" and facts_of(value).rank == 1:  # A barrier takes nothing.
+            return all(bound and facts_of(bound).numbers == [0] for bound in node.inputs[1:3])
         if operator_name(node) not in _READING_SHAPES:
             return False
         return not isinstance(self.layouts.get(value), Mixed) or is_fixed(facts_of(value).shape, self._input_sizes)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from onnx_autodiff.emit.arrays import (
-    along,
     count,
     dim,
     divide_by_count,
+    ones_vector,
+    rank_of,
     reshape,
     reshape_like,
     scalar,
@@ -70,18 +71,21 @@ def _in_training(n: Call, g: Tensor, g_mean: Tensor | None, g_variance: Tensor |
         centred, variance = x - _by_channel(n.inputs[3], x), _by_channel(n.inputs[4], x)
     inverse_deviation = 1 / op.Sqrt(variance + n.float("epsilon"))
     slope = scale * inverse_deviation
-    d_bias, d_scale = sum_to(g, scale), sum_to(g * centred, scale) * inverse_deviation
+    # The mean was rounded. Were that left in, the gradient would not sum to zero, and a large input would amplify it.
+    rounding, d_bias = sum_to(centred, scale) / size, sum_to(g, scale)
+    d_scale = (sum_to(g * centred, scale) - d_bias * rounding) * inverse_deviation
     shift, tilt = d_bias * slope, d_scale * slope * inverse_deviation
     if g_mean is not None:
         shift = shift - _by_channel(g_mean, x) * (1 - momentum)
     if g_variance is not None:
         tilt = tilt - _by_channel(g_variance, x) * (2 * (1 - momentum))
-    dx = g * slope - shift / size - centred * (tilt / size)
+    dx = g * slope - (shift - rounding * tilt) / size - centred * (tilt / size)
     return dx, d_scale, d_bias, *(None if t is None else t * momentum for t in (g_mean, g_variance))
 
 
 def _by_channel(parameter: Tensor, x: Tensor) -> Tensor:
-    return along(parameter.cast(x.dtype), 1, x)
+    """A vector has a single channel."""
+    return reshape(parameter.cast(x.dtype), count(parameter), ones_vector(op.Max(rank_of(x) - 2, 0)))
 
 
 @gradient_rule("MeanVarianceNormalization")

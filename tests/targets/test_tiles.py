@@ -55,6 +55,12 @@ def test_an_infinite_gradient_stays_with_the_chosen_element():
     assert got.ravel().tolist() == [0, np.inf, 0, 0]
 
 
+def test_the_written_model_still_keeps_its_examples_apart():
+    derived, x = ad.jacobian(pool_gradient(1, [2, 2], [1, 1]), wrt="x", of="y", batched=True), random(3, 1, 2, 2)
+    *_, jacobian = run(derived, x=x, y_grad=random(3, 1, 1, 1)).values()
+    np.testing.assert_array_equal(jacobian.reshape(3, 4), np.eye(4)[x.reshape(3, 4).argmax(1)])
+
+
 def test_a_remainder_a_large_image_and_a_large_window_keep_the_indices():
     assert uses_indices(pool_gradient(1, [2, 2], [3, 3], spare=1))
     assert uses_indices(pool_gradient(1, [2, 2], [56, 56]))

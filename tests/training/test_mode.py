@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.support.models import parse, random
+import onnx_autodiff as ad
+from tests.support.models import parse, random, run
 from tests.training.loop import Steps
 
 ONES = np.ones(4096, np.float32)
@@ -99,9 +100,32 @@ def test_frozen_statistics(form, options):
     assert "mean" not in steps.state
 
 
-def test_a_batch_norm_sums_over_the_batch_only_twice_in_each_pass():
+def test_a_batch_norm_sums_over_the_batch_five_times_in_a_step():
     text = "g (float[n, 3, 5] x) => (float[n, 3, 5] y) { m = Mul(x, w)  y = BatchNormalization(m, s, b, mean, v) }"
     stored = {name: random(3, seed=k) ** 2 for k, name in enumerate(["s", "b", "mean", "v"])}
     step = Steps(parse(text, w=random(3, 5), **stored), loss="mse", optimizer="sgd").model
     sums = [node for node in step.graph.node if node.op_type == "ReduceSum" and "BatchNormalization" in node.name]
-    assert len(sums) == 4 * 2  # Each goes over the last axis, and then over the first.
+    assert len(sums) == 5 * 2  # Each goes over the last axis, and then over the first.
+
+
+def test_a_rounded_mean_does_not_spoil_the_gradient_before_a_batch_norm():
+    """A shift of the input changes nothing, so the weights of a constant feature have no gradient."""
+    text = "g (float16[n, 4] x) => (float16[n, 4] y) { h = MatMul(x, w)  y = BatchNormalization(h, s, b, mean, v) }"
+    stored = {key: np.full(4, k + 1, np.float16) for k, key in enumerate(["s", "b", "mean", "v"])}
+    steps = Steps(parse(text, w=np.eye(4, dtype=np.float16) + 0.25, **stored), loss="mse", optimizer="sgd")
+    x, before = np.c_[random(32, 3), np.full(32, 30)].astype(np.float16), steps.state["w"]
+    assert any(steps(1, x=x, target=x[:, [1, 2, 0, 0]])["step_applied"] for _ in range(16))  # The loss scale must fall.
+    change = abs(steps.state["w"] - before)
+    assert change[3].max() < 0.01 * change[:3].max()
+
+
+@pytest.mark.parametrize("training", [0, 1])
+def test_a_vector_is_one_channel(training):
+    text = f"""g (float[n] x) => (float[n] y) {{
+        y{", new_mean, new_v" * training} = BatchNormalization<training_mode = {training}>(x, s, b, mean, v) }}"""
+    stored = {key: np.float32([k + 1]) for k, key in enumerate(["s", "b", "mean", "v"])}
+    x, g = random(6), random(6, seed=1)
+    normal = (x - x.mean()) / x.std()
+    expected = (g - g.mean() - normal * (g * normal).mean()) / x.std() if training else g / 2
+    got = run(ad.grad(parse(text, **stored), wrt="x"), x=x, y_grad=g)["x_grad"]
+    np.testing.assert_allclose(got, expected, atol=1e-4)

@@ -5,7 +5,7 @@ enum { ACCESSES_IN_TASK = 3 << 14 };
 // It takes `n` elements in a row of each piece, or the same one `n` times if that `is_repeated`.
 typedef void Loop(Size n, char **pieces);
 
-// A tensor, or `size` of its entries along an axis that counts from the end. Those of an output come in their order.
+// A tensor, or `size` of its entries along an axis that counts from the end. Those of a Concat come last, in order.
 typedef struct { int tensor, is_repeated, axis; Size start, size; } Piece;
 
 typedef struct {

@@ -49,22 +49,23 @@ def _groups(graph: ir.Graph, varying: Container[ir.Value], readers: Readers) -> 
     groups: dict[ir.Node, list[ir.Node]] = {}  # By their last nodes
     last: dict[ir.Node, ir.Node] = {}
     for node in (node for node in reversed(graph) if _is_fusible(node, varying)):
-        (y,), is_copy = node.outputs, node.op_type in COPIES
-        homes = {last.get(reader, reader) for reader in readers[y]}
+        homes, is_copy = {last.get(reader, reader) for reader in readers[node.outputs[0]]}, node.op_type in COPIES
         siblings = (last[reader] for x in operands(node) for reader in readers[x] if reader in last)
         group = groups.get(min(homes or siblings, key=order.__getitem__, default=node), [])
-        if (
-            0 < len(group) < _MOST_NODES
-            and node.op_type != "Concat"
-            and extent(input_of(group[0]) if group[0].op_type == "Concat" else group[0].outputs[0]) == extent(y)
-            and (not is_copy or (len(homes) == 1 and _is_free(node, readers[y])))
-            and sum(map(len, _ports([node, *group], readers))) <= MOST_TENSORS
-        ):
+        if _can_join(node, group, readers) and (not is_copy or (len(homes) == 1 and _is_free(node, readers))):
             last[node] = group[-1]
             group.insert(0, node)
         elif not is_copy:
             groups[node], last[node] = [node], node
     return groups.values()
+
+
+def _can_join(node: ir.Node, group: Sequence[ir.Node], readers: Readers) -> bool:
+    if not 0 < len(group) < _MOST_NODES or node.op_type == "Concat":
+        return False
+    computed = input_of(group[0]) if group[0].op_type == "Concat" else group[0].outputs[0]
+    fits = sum(map(len, _ports([node, *group], readers))) <= MOST_TENSORS
+    return fits and extent(computed) == extent(node.outputs[0])
 
 
 def _ports(nodes: Sequence[ir.Node], readers: Readers) -> tuple[list[ir.Value], dict[Piece, ir.Value]]:
@@ -90,10 +91,10 @@ def _is_fusible(node: ir.Node, varying: Container[ir.Value]) -> bool:
     return bool(joined_pieces(node)) if node.op_type == "Concat" else has_expression(node)
 
 
-def _is_free(copy: ir.Node, readers: Sequence[ir.Node]) -> bool:
+def _is_free(copy: ir.Node, readers: Readers) -> bool:
     """Whether the loop can read the input of a view or an Expand in its place."""
     (y,) = copy.outputs
     if copy.op_type != "Expand":
         return extent(input_of(copy)) == extent(y) and not y.is_graph_output()
-    others = ([x for x in operands(node) if not made_by(x, "Expand")] for node in readers)
+    others = ([x for x in operands(node) if not made_by(x, "Expand")] for node in readers[y])
     return all(extent(y) in map(extent, own) for own in others) and not y.is_graph_output()

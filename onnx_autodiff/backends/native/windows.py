@@ -48,7 +48,7 @@ def tiles(n: Call) -> Kernel | None:
 
 
 def depthwise(n: Call) -> Kernel | None:
-    if (product := marked_product(n.node)) is None or product.group in (1, POOLING) or not _takes_images(product):
+    if (product := marked_product(n.node)) is None or not product.is_depthwise or not _takes_images(product):
         return None
     if (windows := _windows(product.axes)) is None:
         return None

@@ -38,6 +38,10 @@ class Product(NamedTuple):
     group: int
 
     @property
+    def is_depthwise(self) -> bool:
+        return self.group > 1
+
+    @property
     def operands(self) -> list[ir.Value]:
         return [self.factors[factor] for factor in Factor if factor is not self.lacking]
 
