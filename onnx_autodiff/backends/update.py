@@ -10,12 +10,14 @@ from onnx_autodiff.backends.loading import load_consuming
 from onnx_autodiff.backends.native.kernel import Kernel
 from onnx_autodiff.backends.native.update import update_kernel
 from onnx_autodiff.backends.session import Buffers, Runtime
+from onnx_autodiff.graph import manifest
 from onnx_autodiff.graph.edit import copy_nodes
 from onnx_autodiff.graph.marks import PRODUCT
 from onnx_autodiff.graph.scopes import input_of, made_by, name_of, upstream
 from onnx_autodiff.passes.dce import erase_dead_code
 
 APPLIES = "onnx_autodiff.applies_update"
+_LEAST_EPS = 1e-12  # From here on, the root of a denormal is lost in rounding when it is added to eps.
 
 
 class Update:
@@ -47,10 +49,12 @@ class Update:
         self.handed = list(map(name_of, handed))
         self._operands = list(dict.fromkeys([*(value for value in graph.inputs if value.name in following), *taken]))
         self._run: Callable[[Buffers], None] | None = None
+        record = manifest.step_of(step)
+        self._may_flush = record is not None and record.hyperparameters.get("eps", _LEAST_EPS) >= _LEAST_EPS
 
     def kernel(self) -> Kernel | None:
         """The step must have its facts."""
-        return update_kernel(self._last, self._model.graph, self._operands, self._following)
+        return update_kernel(self._last, self._model.graph, self._operands, self._following, self._may_flush)
 
     def __call__(self, buffers: Buffers) -> None:
         """On its own. `buffers` hold the state, the handed values and the step's inputs."""

@@ -6,6 +6,7 @@ import pytest
 import onnx_autodiff as ad
 from onnx_autodiff.backends import state as states
 from onnx_autodiff.backends.native import compiler
+from tests.runtime.tailored import on_x86
 from tests.support.models import parse, random, session
 from tests.training.loop import Steps
 
@@ -71,6 +72,21 @@ def test_other_types(name, dtype, kind):
     text = f"g ({name}[n, 6] x) => ({name}[n, 3] y) {{ y = MatMul(x, w) }}"
     source = parse(text, w=(random(6, 3) / 8).astype(dtype))
     assert_follows_the_graph(source, {"optimizer": "adamw"}, kind, dtype)
+
+
+@on_x86
+@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize(("eps", "is_flushed"), [(None, True), (0, False)])
+def test_idle_averages_reach_zero_unless_they_alone_are_the_divisor(eps, is_flushed, split):
+    source = parse("g (float[n, 99] x) => (float[n, 999] y) { y = MatMul(x, w) }", w=(w := random(99, 999)))
+    settings = {"loss": "mse", "optimizer": "adam", "betas": (0.6, 0.6), "eps": eps}
+    state = ad.initial_state(ad.grad(source, **settings), source)
+    trainer = ad.Trainer(ad.grad(source, split=split, **settings), state, threads=2)
+    for x in (random(4, 99), *np.zeros((300, 4, 99), np.float32)):
+        trainer.step({"x": x, "target": random(4, 999)}, 1e-3)
+    assert trainer.state["w.exp_avg"].any() == trainer.state["w.exp_avg_sq"].any() == (not is_flushed)
+    assert 0 < np.abs(trainer.state["w"] - w).max() < 0.1
+    assert np.float32(1e-30) * np.float32(1e-10) > 0  # The caller's thread keeps its denormals.
 
 
 def test_the_graph_runs_if_compiling_fails(monkeypatch):

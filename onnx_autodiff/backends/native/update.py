@@ -30,11 +30,12 @@ class _Term(NamedTuple):
 
 
 def update_kernel(
-    last: ir.Node, graph: ir.Graph, operands: Sequence[ir.Value], following: Mapping[str, str]
+    last: ir.Node, graph: ir.Graph, operands: Sequence[ir.Value], following: Mapping[str, str], flushes: bool
 ) -> Kernel | None:
     """For the update in `graph`. It replaces `last`, an Identity of the step's, and waits for the step's other outputs.
 
-    `following` has the output of `graph` that replaces each of the `operands` that is state.
+    `following` has the output of `graph` that replaces each of the `operands` that is state. If the kernel `flushes`,
+    it gives 0 in place of a denormal.
     """
     awaited = [value for value in graph_of(last).outputs if value not in last.outputs]
     inputs = list(dict.fromkeys([input_of(last), *operands, *awaited]))
@@ -52,7 +53,7 @@ def update_kernel(
     source = f"""{writer.source()}
         static Status SELF(Call *call) {{
             static const Size sizes[] = {{{", ".join(map(str, sizes))}}};
-            return update(call, SELF_replace, sizes, {len(sizes)}, {divisible});
+            return update(call, SELF_replace, sizes, {len(sizes)}, {divisible}, {flushes:d});
         }}"""
     return Kernel("update", [last], inputs, last.outputs, source)
 
