@@ -70,6 +70,19 @@ def test_functions_keep_their_digits(operator, function, floor):
     np.testing.assert_allclose(tailored(model, "elementwise").run({"x": x})["y"], wanted, 5e-7, floor)
 
 
+def test_softmax(vectors):
+    model = parse("g (float[a, b, c] x) => (y, across) { y = Softmax(x)  across = Softmax<axis = 1>(x) }")
+    assert remaining_operators(model) == {"Softmax"}
+    session, rng = tailored(model, "softmaxes"), np.random.default_rng(0)
+    for shape in [*((2, 9, c) for c in (1, 3, 4, 8, 16, 17, 70)), (40, 9, 128), (1, 9, 50_000)]:
+        x = np.where(rng.random(shape) < 0.3, np.float32(-3e38), random(*shape) * 10 - 500)
+        x[0, 0, -1], x[0, 1, 0], x[0, 2, -1], x[0, 3], x[0, 4] = np.nan, np.inf, -np.inf, -np.inf, -3e38
+        with np.errstate(invalid="ignore"):
+            wanted = scipy.special.softmax((x - x.max(-1, keepdims=True)).astype(float), -1)
+        np.testing.assert_allclose(session.run({"x": x})["y"], wanted, 2e-6, 1e-44)
+    assert_alike(model, "softmaxes", *({"x": random(*shape)} for shape in ((0, 2, 3), (2, 3, 0))))
+
+
 BROADCASTING = parse(
     """g (float[a, b, c] x, float[d, 1] column, float[e] row, float[f, 1, g] other) => (y, middle, z)
         <int64[1] zero = {0}> {

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnx_autodiff.backends.native import fusion, products, scatters, sums, windows, winograd
+from onnx_autodiff.backends.native import fusion, products, scatters, softmaxes, sums, windows, winograd
 from onnx_autodiff.backends.native.compiler import compiled, compiler
 from onnx_autodiff.backends.native.kernel import Kernel
 from onnx_autodiff.emit.call import Call
@@ -23,7 +23,7 @@ from onnx_autodiff.shapes.facts import facts_of
 
 _DOMAIN = "onnx_autodiff.compiled"
 _FOR_SINGLE_NODES = (
-    *(products.product, products.transpose, sums.reduction, scatters.scatter_add),
+    *(products.product, products.transpose, sums.reduction, softmaxes.softmax, scatters.scatter_add),
     *(windows.dense, windows.depthwise, windows.max_pool, windows.tiles, winograd.frozen_convolution),
 )
 
@@ -65,7 +65,7 @@ def _kernels(model: ir.Model) -> list[Kernel]:
     alive = closure([y for graph in graphs for y in graph.outputs], sources)
     singles = dict.fromkeys(kernel for value, kernel in taken.items() if value in alive)
     free = {value for value in alive if value in varying and value not in taken}
-    return [*singles, *(kernel for graph in graphs for kernel in fusion.fused(graph, free))]
+    return [*singles, *(kernel for graph in graphs for kernel in fusion.fused(graph, free, singles))]
 
 
 def _entry(kernel: Kernel) -> tuple[str, str]:
