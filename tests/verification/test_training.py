@@ -165,7 +165,8 @@ def test_wrong_batch_statistics_fail(monkeypatch):
     derived = ad.grad(with_modes(), loss="mse", optimizer="sgd")
     assert BATCH_NORM in failed(ad.verify(with_modes(), scaled(derived, "variance_observed", 1.01)))
     monkeypatch.setattr(mode, "divide_by_count", lambda total, size: total / 100)
-    assert failed(ad.verify(with_modes(), loss="mse", optimizer="sgd")) == [BATCH_NORM, "w"]  # Its rule takes a mean.
+    # The gradients' formula holds only for the true mean, so they fail too.
+    assert failed(ad.verify(with_modes(), loss="mse", optimizer="sgd")) == [BATCH_NORM, "w", "gain"]
 
 
 def test_untied_weights():
