@@ -71,8 +71,8 @@ def test_functions_keep_their_digits(operator, function, floor):
 
 
 def test_softmax(vectors):
-    model = parse("g (float[a, b, c] x) => (y, across) { y = Softmax(x)  across = Softmax<axis = 1>(x) }")
-    assert remaining_operators(model) == {"Softmax"}
+    text = "g (float[a, b, c] x) => (y, across) { s = Add(x, mask)  y = Softmax(s)  across = Softmax<axis = 1>(s) }"
+    model = parse(text, mask=np.float32(0))
     session, rng = tailored(model, "softmaxes"), np.random.default_rng(0)
     for shape in [*((2, 9, c) for c in (1, 3, 4, 8, 16, 17, 70)), (40, 9, 128), (1, 9, 50_000)]:
         x = np.where(rng.random(shape) < 0.3, np.float32(-3e38), random(*shape) * 10 - 500)
@@ -80,7 +80,9 @@ def test_softmax(vectors):
         with np.errstate(invalid="ignore"):
             wanted = scipy.special.softmax((x - x.max(-1, keepdims=True)).astype(float), -1)
         np.testing.assert_allclose(session.run({"x": x})["y"], wanted, 2e-6, 1e-44)
-    assert_alike(model, "softmaxes", *({"x": random(*shape)} for shape in ((0, 2, 3), (2, 3, 0))))
+    assert_alike(
+        model, "softmaxes", *({"x": random(*shape)} for shape in ((0, 2, 3), (2, 3, 0), (5, 6, 7))), tolerance=3e-7
+    )
 
 
 BROADCASTING = parse(

@@ -59,22 +59,6 @@ def test_products_take_in_their_transposes_and_sums(vectors):
     assert_alike(model, "products", *(feeds_for(model, **dict(zip("bhmnk", own))) for own in sizes), tolerance=3e-6)
 
 
-SCALED = """g (float[m, k] x, float[k, m] w, float gain) => (chained, sum, early, late, varying, tiny) {
-    a = Mul(x, half)  at = Transpose(a)  b = Mul(half, at)  p = MatMul(x, b)  ps = Mul(p, half)  pt = Transpose(ps)
-    chained = MatMul(pt, x)
-    q = MatMul(x, w)  qs = Mul(q, half)  r = MatMul(a, w)  rs = Mul(r, half)  sum = Add(qs, rs)
-    n = Neg(x)  ns = Mul(n, half)  early = MatMul(ns, w)  late = Abs(ns)
-    g = Mul(x, gain)  varying = MatMul(g, w)
-    huge = Div(w, small)  c = Mul(huge, small)  d = Div(x, small)  tiny = MatMul(d, c) }"""
-
-
-@on_x86
-def test_products_take_in_their_scaling():
-    model = parse(SCALED, half=np.float32(0.5), small=np.float32(1e-30))
-    assert standard_operators(model)[0] == ["Abs", "Mul", "Div"]
-    assert_alike(model, "products", *(feeds_for(model, m=m, k=k) for m, k in ((1, 1), (37, 70))), tolerance=3e-6)
-
-
 @on_x86
 def test_sizes_that_broadcast_only_as_the_model_runs():
     model = parse("g (float[a, m, k] x, float[b, k, n] y, float[c, d, e] z) => (s) { p = MatMul(x, y)  s = Add(p, z) }")

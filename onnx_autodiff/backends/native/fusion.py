@@ -26,11 +26,11 @@ _MOST_NODES = 64
 _SLOW = ("Where", "Pow")  # Worth a loop even alone. onnxruntime branches on each element, or takes one thread.
 
 
-def fused(graph: ir.Graph, varying: Container[ir.Value], others: Iterable[Kernel]) -> Iterator[Kernel]:
-    """Only values that are `varying` count. The rest are folded, dead, or made by the `others`."""
-    readers, inputs = defaultdict(list), {kernel.nodes[-1]: kernel.inputs for kernel in others}
+def fused(graph: ir.Graph, varying: Container[ir.Value]) -> Iterator[Kernel]:
+    """Only values that are `varying` count. The rest are folded, dead, or made by another kernel."""
+    readers = defaultdict(list)
     for node in graph:
-        for value in (*reads(node), *inputs.get(node, ())):
+        for value in reads(node):
             readers[value].append(node)
     for nodes in _groups(graph, varying, readers):
         loaded, stored = _ports(nodes, readers)

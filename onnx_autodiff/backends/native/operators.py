@@ -65,7 +65,7 @@ def _kernels(model: ir.Model) -> list[Kernel]:
     alive = closure([y for graph in graphs for y in graph.outputs], sources)
     singles = dict.fromkeys(kernel for value, kernel in taken.items() if value in alive)
     free = {value for value in alive if value in varying and value not in taken}
-    return [*singles, *(kernel for graph in graphs for kernel in fusion.fused(graph, free, singles))]
+    return [*singles, *(kernel for graph in graphs for kernel in fusion.fused(graph, free))]
 
 
 def _entry(kernel: Kernel) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-// MatMul and Gemm, with the Transposes and the scaling around them, and the Add after them.
+// MatMul and Gemm, with the Transposes around them and the Add after them.
 #include "multiply.c"
 #include "strides.c"
 

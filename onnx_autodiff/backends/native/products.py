@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 import onnx_ir as ir
 
 from onnx_autodiff.backends.native.formulas import literal
 from onnx_autodiff.backends.native.kernel import IS_TUNED, Kernel, is_small
-from onnx_autodiff.backends.native.strides import PRODUCTS, View, as_scaled, is_plain, is_product, order, untransposed
+from onnx_autodiff.backends.native.strides import PRODUCTS, View, is_plain, order, untransposed
 from onnx_autodiff.emit.call import Call
 from onnx_autodiff.graph.attributes import permutation
 from onnx_autodiff.graph.marks import is_ours
@@ -34,16 +32,14 @@ def product(n: Call) -> Kernel | None:
     if is_constant or is_quantized or 1 in (n.output.shape or ())[-2:] or n.float("beta", 1) != 1:
         return None
     factors = [_factor(n, a, "transA"), _factor(n, b, "transB")]
-    nodes, result, scale = [n.node], View.of(y), n.float("alpha", 1) * math.prod(view.scale for view in factors)
-    if not addends and (reader := only_reader(y)) and (scaled := as_scaled(reader)):
-        nodes, y, scale = [*nodes, reader], reader.outputs[0], scale * scaled.scale
+    nodes, result = [n.node], View.of(y)
     if not addends and (reader := only_reader(y)):
         if (addend := _addend(reader, y)) is not None:
-            nodes, addends = [*nodes, reader], [addend]
+            nodes, addends = [n.node, reader], [addend]
         elif written := _as_transposed(reader):
-            nodes, result = [*nodes, reader], written
+            nodes, result = [n.node, reader], written
     orders = [view.axes for view in (result, *factors)] + [View.of(addends[0]).axes if addends else ()]
-    call = f"product(call, {literal(scale)}, {', '.join(map(order, orders))})"
+    call = f"product(call, {literal(n.float('alpha', 1))}, {', '.join(map(order, orders))})"
     return Kernel.calling("products", nodes, [*(view.value for view in factors), *addends], call)
 
 
@@ -59,7 +55,7 @@ def transpose(n: Call) -> Kernel | None:
 
 
 def _factor(n: Call, value: ir.Value, flag: str) -> View:
-    view = untransposed(value, n.node.graph, scales=True)
+    view = untransposed(value, n.node.graph)
     view = view if view.has_contiguous_matrices else View.of(value)
     return view.permuted([1, 0]) if n.int(flag, 0) else view
 
@@ -68,7 +64,7 @@ def _addend(reader: ir.Node, y: ir.Value) -> ir.Value | None:
     """What `reader` adds to `y`, if that keeps its shape. Of two products, the first operand takes the sum."""
     if operator_name(reader) != "Add" or (other := reader.inputs[reader.inputs[0] is y]) is None:
         return None
-    is_left_to_other = other is reader.inputs[0] and is_product(other)
+    is_left_to_other = other is reader.inputs[0] and made_by(other, *PRODUCTS)
     fits = is_plain(other) and facts_of(reader.outputs[0]).shape == facts_of(y).shape
     return other if fits and not is_left_to_other else None
 

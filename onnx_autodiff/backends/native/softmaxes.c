@@ -2,33 +2,48 @@
 #include "functions.c"
 #include "vectors.c"
 
-enum { SCORES_IN_TASK = 1 << 13 };
+enum { SCORES_IN_TASK = 1 << 14, SCORES_AT_ONCE = 1 << 10 };
 
 typedef struct { const float *x; float *y; Size rows, columns, rows_in_task; } Softmax;
 
-INLINE float largest(const float *x, Size count) {
-    if (count < LANES) { float top = x[0]; ROLLED EACH(i, count) top = x[i] > top ? x[i] : top; return top; }
-    Vector top = load(x + count - LANES, LANES);
-    STRIDE(i, count - LANES, LANES) top = __builtin_elementwise_max(top, load(x + i, LANES));
-    return __builtin_reduce_max(top);
+INLINE void subtract_largest(float *y, const float *x, Size count) {
+    Size whole = (count - 1) / LANES * LANES;
+    float top = x[0];
+    if (whole) {
+        Vector tops = load(x + count - LANES, LANES);
+        ROLLED STRIDE(i, whole, LANES) tops = __builtin_elementwise_max(tops, load(x + i, LANES));
+        top = __builtin_reduce_max(tops);
+    } else ROLLED EACH(i, count) top = x[i] > top ? x[i] : top;
+    ROLLED STRIDE(i, whole, LANES) store(y + i, load(x + i, LANES) - top, LANES);
+    store(y + whole, load(x + whole, count - whole) - top, count - whole);
+}
+
+// The results are 2 ** 64 times too large, which cancels, and keeps them from underflowing.
+INLINE void exponentiate(float *y, Size count) {
+#pragma clang loop vectorize_width(LANES) interleave_count(4)
+    EACH(i, count) {
+        int n;
+        float rest = 1 + reduced_expm1(y[i], &n);
+        y[i] = y[i] < -104 ? 0 : rest * power_of_two(n + 64);
+    }
+}
+
+INLINE void divide_by_sum(float *y, Size count) {
+    Size whole = (count - 1) / LANES * LANES;
+    Vector last = load(y + whole, count - whole), total = last;
+    ROLLED STRIDE(i, whole, LANES) total += load(y + i, LANES);
+    float share = 1 / sum_lanes(total);
+    ROLLED STRIDE(i, whole, LANES) store(y + i, load(y + i, LANES) * share, LANES);
+    store(y + whole, last * share, count - whole);
 }
 
 static void softmax_share(void *argument, size_t task) {
     const Softmax s = *(Softmax *)argument;
-    Size first = task * s.rows_in_task, rows = least(s.rows_in_task, s.rows - first), n = s.columns;
-    const float *x = s.x + first * n;
-    float *restrict y = s.y + first * n;
-    EACH(i, rows) {
-        float top = largest(x + i * n, n);
-        STRIDE(j, n, LANES) store(y + i * n + j, load(x + i * n + j, n - j) - top, n - j);
-    }
-#pragma clang loop interleave_count(4)
-    EACH(k, rows * n) y[k] = Exp(y[k]);  // In one run, however short the rows are
-    EACH(i, rows) {
-        Vector total = {0};
-        STRIDE(j, n, LANES) total += load(y + i * n + j, n - j);
-        float share = 1 / sum_lanes(total);
-        STRIDE(j, n, LANES) store(y + i * n + j, load(y + i * n + j, n - j) * share, n - j);
+    Size n = s.columns, end = least((task + 1) * s.rows_in_task, s.rows), at_once = parts_of(SCORES_AT_ONCE, n);
+    for (Size first = task * s.rows_in_task, rows; (rows = least(at_once, end - first)); first += rows) {
+        ROLLED EACH(i, rows) subtract_largest(s.y + (first + i) * n, s.x + (first + i) * n, n);
+        exponentiate(s.y + first * n, rows * n);
+        ROLLED EACH(i, rows) divide_by_sum(s.y + (first + i) * n, n);
     }
 }
 

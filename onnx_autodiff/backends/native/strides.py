@@ -1,8 +1,7 @@
-"""Reading a value where it was before its Transposes and its scaling."""
+"""Reading a value where it was before its Transposes, in another order of axes."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,22 +15,20 @@ from onnx_autodiff.shapes.facts import facts_of
 
 PRODUCTS = ("MatMul", "Gemm")
 NEW_AXIS = -1
-_LEAST_SCALE = 1e-3  # One further from 1 may be there to keep a product from overflowing.
 
 
 class View(NamedTuple):
-    """For each of its axes, the one of `value` that it is. Its elements are those of `value` times `scale`."""
+    """For each of its axes, the one of `value` that it is."""
 
     value: ir.Value
     axes: Sequence[int]
-    scale: float = 1
 
     @classmethod
     def of(cls, value: ir.Value) -> View:
         return cls(value, range(facts_of(value).rank or 0))
 
     def permuted(self, perm: Sequence[int]) -> View:
-        return self._replace(axes=[self.axes[axis] for axis in perm])
+        return View(self.value, [self.axes[axis] for axis in perm])
 
     @property
     def has_contiguous_matrices(self) -> bool:
@@ -47,42 +44,17 @@ def is_plain(value: ir.Value) -> bool:
     return has_port(value) and facts_of(value).dtype == ir.DataType.FLOAT
 
 
-def untransposed(value: ir.Value, graph: ir.Graph | None, scales: bool = False) -> View:
-    """Seen from `graph`. A Transpose stays if it is outside a loop, or if a product may write its result that way.
-
-    If the reader `scales`, so that it can take in a Mul by a number, the same holds for that.
-    """
+def untransposed(value: ir.Value, graph: ir.Graph | None) -> View:
+    """Seen from `graph`. A Transpose stays if it is outside a loop, or if a product may write its result that way."""
     found = view = View.of(value)
-    while (node := view.value.producer()) and node.graph is graph and (step := _undone(node)):
-        if is_product(step.value) or (node.op_type == "Mul" and not scales):
+    while (node := made_by(view.value, "Transpose", *VIEWS)) and is_plain(source := input_of(node)):
+        is_transpose = operator_name(node) == "Transpose"
+        places = permutation(node, facts_of(source).rank or 0) if is_transpose else _kept_axes(source, view.value)
+        if places is None or node.graph is not graph or made_by(source, *PRODUCTS):
             break
-        axes = [axis if axis == NEW_AXIS else step.axes[axis] for axis in view.axes]
-        view = View(step.value, axes, view.scale * step.scale)
-        found = found if node.op_type in VIEWS else view
+        view = View(source, [axis if axis == NEW_AXIS else places[axis] for axis in view.axes])
+        found = view if is_transpose else found
     return found
-
-
-def as_scaled(node: ir.Node) -> View | None:
-    """The result of a Mul by a known number."""
-    if operator_name(node) == "Mul":
-        for x, number in itertools.permutations((input_of(node), input_of(node, 1))):
-            if is_plain(x) and facts_of(number).rank == 0 and (known := facts_of(number).numbers):
-                return View.of(x)._replace(scale=known[0]) if _LEAST_SCALE < abs(known[0]) < 1 / _LEAST_SCALE else None
-    return None
-
-
-def is_product(value: ir.Value) -> bool:
-    """Whether it is a matrix product, perhaps times a number."""
-    scaled = (node := value.producer()) and as_scaled(node)
-    return made_by(scaled.value if scaled else value, *PRODUCTS) is not None
-
-
-def _undone(node: ir.Node) -> View | None:
-    """The result of `node`, as a view of its input."""
-    if (operator := operator_name(node)) not in ("Transpose", *VIEWS) or not is_plain(x := input_of(node)):
-        return as_scaled(node)
-    places = permutation(node, facts_of(x).rank or 0) if operator == "Transpose" else _kept_axes(x, node.outputs[0])
-    return None if places is None else View(x, places)
 
 
 def _kept_axes(before: ir.Value, after: ir.Value) -> Sequence[int] | None:
