@@ -183,8 +183,8 @@ def expand(x: Tensor, like: Tensor) -> Tensor:
 
 
 def along(x: Tensor, axis: int, like: Tensor) -> Tensor:
-    """The vector `x`, shaped to broadcast along one axis of `like`."""
-    trailing = vector(-axis - 1) if axis < 0 else rank_of(like) - (axis + 1)
+    """The vector `x`, shaped to broadcast along one axis of `like`. An axis beyond the last counts as one of size 1."""
+    trailing = vector(-axis - 1) if axis < 0 else op.Max(rank_of(like) - (axis + 1), 0)
     return reshape(x, count(x), ones_vector(trailing))
 
 

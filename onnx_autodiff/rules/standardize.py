@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from onnx_autodiff.emit.arrays import (
+    along,
     count,
     dim,
     divide_by_count,
-    ones_vector,
-    rank_of,
     reshape,
     reshape_like,
     scalar,
@@ -84,8 +83,7 @@ def _in_training(n: Call, g: Tensor, g_mean: Tensor | None, g_variance: Tensor |
 
 
 def _by_channel(parameter: Tensor, x: Tensor) -> Tensor:
-    """A vector has a single channel."""
-    return reshape(parameter.cast(x.dtype), count(parameter), ones_vector(op.Max(rank_of(x) - 2, 0)))
+    return along(parameter.cast(x.dtype), 1, x)
 
 
 @gradient_rule("MeanVarianceNormalization")
